@@ -1,0 +1,1 @@
+"""The buffer itself. It uses no Ray, starts no thread and never waits."""

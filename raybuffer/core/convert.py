@@ -1,0 +1,134 @@
+"""Turning what users pass into NumPy arrays, without changing a value by surprise."""
+
+import sys
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from raybuffer.core.checks import shown
+from raybuffer.core.errors import SchemaError
+from raybuffer.core.field import BFLOAT16, Key, is_float, label
+
+
+def refusal(key: Key, reason: str) -> SchemaError:
+    return SchemaError(f'field "{label(key)}": {reason}. Nothing was stored.')
+
+
+def is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")  # a shard must not import it
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_group(value: Any) -> bool:
+    """Whether a value holds named fields, as a dict or a TensorDict does."""
+    return isinstance(value, Mapping) or (hasattr(value, "batch_size") and hasattr(value, "items"))
+
+
+def to_array(value: Any) -> np.ndarray:
+    """An array of numbers, which may share the value's memory. Raises ValueError if it is none."""
+    if type(value) is np.ndarray:
+        array = value
+    else:
+        try:
+            array = np.asarray(_without_tensors(value, 0))
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise ValueError(
+                "the values do not form one array. If their size varies from row to row, "
+                "declare that with None in the Field's shape"
+            ) from error
+    if array.dtype.kind not in "biufc" and array.dtype != BFLOAT16:
+        raise ValueError(f"expected numbers, but got {shown(value)}")
+    return array
+
+
+def _without_tensors(value: Any, depth: int) -> Any:
+    if is_tensor(value):
+        torch = sys.modules["torch"]
+        if value.dtype is torch.bfloat16:
+            return value.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
+        return value.numpy(force=True)
+    is_nested = isinstance(value, list | tuple) and value and not np.isscalar(value[0])
+    if is_nested and depth < 32:
+        return [_without_tensors(item, depth + 1) for item in value]
+    return value
+
+
+def field_array(key: Key, value: Any) -> np.ndarray:
+    try:
+        return to_array(value)
+    except ValueError as error:
+        raise refusal(key, str(error)) from None
+
+
+def cast(key: Key, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Floats may change width unless they overflow; anything else must keep its value."""
+    if array.dtype == dtype:
+        return array
+    source = array.astype(np.float32) if array.dtype == BFLOAT16 else array
+    with np.errstate(all="ignore"):
+        if is_float(source.dtype) and is_float(dtype):
+            result = source.astype(dtype)
+            kept = np.isfinite(result)
+            if not kept.all():
+                kept |= ~np.isfinite(source)
+        else:
+            result, kept = _cast_exactly(source, dtype)
+    if not kept.all():
+        value = source[~kept].flat[0]
+        raise refusal(key, f"the {array.dtype} value {value} does not fit the buffer's {dtype}")
+    return result
+
+
+def _cast_exactly(source: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", np.exceptions.ComplexWarning)
+        result = source.astype(dtype)
+        wide = result.astype(np.float32) if dtype == BFLOAT16 else result
+        if source.dtype.kind in "fc" and dtype.kind == "c":
+            return result, np.isfinite(result) | ~np.isfinite(source)
+        # The comparison alone would round large integers, and the round trip alone would wrap.
+        return result, (wide == source) & (wide.astype(source.dtype) == source)
+
+
+def to_ids(ids: Any) -> np.ndarray:
+    """A private, flat int64 copy of some ids."""
+    array = _argument("ids", ids)
+    if array.size and array.dtype.kind not in "iu":
+        raise SchemaError(f"ids must be integers, not {array.dtype}.")
+    if array.ndim > 1:
+        raise SchemaError(f"ids must have one axis, not shape {array.shape}.")
+    return array.astype(np.int64).reshape(-1)
+
+
+def to_priorities(priorities: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """A private, flat float64 copy of one priority for each row."""
+    array = _argument("priorities", priorities)
+    fits = array.shape in (shape, (*shape, 1)) or (shape == (1,) and array.ndim == 0)
+    if not fits or array.dtype.kind == "c":
+        raise SchemaError(
+            f"priorities must be real and have shape {shape}, one for each row, "
+            f"not {array.dtype} of shape {array.shape}. Nothing was changed."
+        )
+    array = array.astype(np.float64).reshape(-1)
+    if array.size and not (array.min() >= 0 and array.max() < np.inf):
+        bad = array[~((array >= 0) & (array < np.inf))][0]
+        raise SchemaError(
+            f"priorities must be finite and not negative, but one is {bad}. Nothing was changed."
+        )
+    return array
+
+
+def to_mask(mask: Any, streams: int) -> np.ndarray:
+    array = _argument("mask", mask)
+    if array.shape != (streams,) or (array.dtype != bool and not np.isin(array, (0, 1)).all()):
+        raise SchemaError(f"mask must be {streams} booleans, one a stream, not {shown(mask)}.")
+    return array.astype(bool)
+
+
+def _argument(name: str, value: Any) -> np.ndarray:
+    try:
+        return to_array(value)
+    except ValueError:
+        raise SchemaError(f"{name} must be an array of numbers, not {shown(value)}.") from None

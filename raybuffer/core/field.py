@@ -1,0 +1,156 @@
+"""Fields, and schemas made of them."""
+
+import math
+import numbers
+from collections.abc import Collection, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from raybuffer.core import checks
+from raybuffer.core.errors import ConfigError
+
+Key = tuple[str, ...]
+Name = str | Key
+Schema = Mapping[str, Any]
+
+MAX_FIELDS = 4096
+MAX_DEPTH = 16
+MAX_AXES = 16
+MAX_FRAMES = 1024
+MAX_FIELD_BYTES = 2**31 - 2**24  # what one lz4 block holds
+ROLES = ("terminated", "truncated", "done")
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_OTHERS = ["bool", "float16", "float32", "float64", "complex64", "complex128"]
+DTYPES = {name: np.dtype(name) for name in _INTEGERS + _OTHERS} | {"bfloat16": BFLOAT16}
+
+
+def dtype_of(dtype: Any) -> np.dtype:
+    """The NumPy dtype for a name, a Python type, or a NumPy or torch dtype."""
+    if type(dtype).__module__ == "torch" or isinstance(dtype, str):
+        name = str(dtype).removeprefix("torch.")
+    elif isinstance(dtype, np.dtype | type):
+        name = np.dtype(dtype).name
+    else:
+        name = ""
+    name = {"float": "float32", "int": "int64"}.get(name, name)
+    if dtype is float:
+        name = "float32"
+    if name not in DTYPES:
+        raise ConfigError(f"dtype must be one of {', '.join(DTYPES)}, not {checks.shown(dtype)}.")
+    return DTYPES[name]
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype.kind == "f" or dtype == BFLOAT16
+
+
+@dataclass(frozen=True)
+class Field:
+    """One array in every row.
+
+    `None` in `shape` marks a size that varies from row to row. Such a field is read as a list, or
+    stacked if `pad` is "edge" or "zero". `role` makes the field the "terminated", "truncated" or
+    "done" flag. `compress`, `next_of` and `frames` save memory and never change what is read.
+    """
+
+    shape: tuple[int | None, ...]
+    dtype: Any
+    _: KW_ONLY
+    role: str | None = None
+    pad: str | None = None
+    compress: str | None = None
+    next_of: Name | None = None
+    frames: int | None = None
+
+    def __post_init__(self) -> None:
+        shape: Any = (self.shape,) if isinstance(self.shape, numbers.Integral) else self.shape
+        if not isinstance(shape, tuple | list) or len(shape) > MAX_AXES:
+            raise ConfigError(
+                f"shape must be a tuple of at most {MAX_AXES} sizes, not {checks.shown(shape)}."
+            )
+        checks.settle(
+            self,
+            shape=tuple(n if n is None else checks.whole("a size in shape", n, 0) for n in shape),
+            dtype=dtype_of(self.dtype),
+            role=checks.one_of("role", self.role, (None, *ROLES)),
+            pad=checks.one_of("pad", self.pad, (None, "edge", "zero")),
+            compress=checks.one_of("compress", self.compress, (None, "lz4")),
+            next_of=None if self.next_of is None else name_of("next_of", self.next_of),
+        )
+        varies = None in self.shape
+        if math.prod(n or 1 for n in self.shape) * self.dtype.itemsize > MAX_FIELD_BYTES:
+            raise ConfigError(f"shape {self.shape} is over the limit of {MAX_FIELD_BYTES:,} bytes.")
+        if self.pad and not varies:
+            raise ConfigError(f"pad needs a size that varies (None), but shape is {self.shape}.")
+        if varies and (self.next_of or self.frames is not None):
+            raise ConfigError(f"next_of and frames need a fixed shape, not {self.shape}.")
+        if self.role and not is_single(self):
+            raise ConfigError(f"role={self.role!r} needs one value a row, not shape {self.shape}.")
+        if self.frames is not None:
+            checks.settle(self, frames=checks.whole("frames", self.frames, 1, MAX_FRAMES))
+            if not self.shape or (self.shape[0] or 0) % self.frames:
+                raise ConfigError(
+                    f"frames={self.frames} stacks along the first axis, "
+                    f"but shape {self.shape} does not divide that way."
+                )
+
+
+def is_single(field: Field) -> bool:
+    return all(size == 1 for size in field.shape)
+
+
+def name_of(argument: str, value: Any) -> Name:
+    """A reference to a field: a name such as "obs/arm", or its parts."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, tuple | list) and value and all(isinstance(v, str) for v in value):
+        return tuple(value)
+    raise ConfigError(f"{argument} must name a field, not {checks.shown(value)}.")
+
+
+def label(key: Name) -> str:
+    return key if isinstance(key, str) else "/".join(key)
+
+
+def under(name: Name, keys: Collection[Key]) -> list[Key]:
+    """The fields that a name means: itself, or all that nest below it."""
+    readings = [(name,), tuple(name.split("/"))] if isinstance(name, str) else [name]
+    for prefix in readings:
+        if found := [key for key in keys if key[: len(prefix)] == prefix]:
+            return found
+    return [key for key in keys if label(key) == name]
+
+
+def flatten(schema: Any, prefix: Key = ()) -> dict[Key, Field]:
+    """A schema's fields by key, in order."""
+    where = f'schema entry "{label(prefix)}"' if prefix else "schema"
+    if not isinstance(schema, Mapping) or not schema:
+        expected = "a Field or a dict" if prefix else "a dict"
+        raise ConfigError(f"{where} must be {expected} of Fields, not {checks.shown(schema)}.")
+    if len(prefix) >= MAX_DEPTH:
+        raise ConfigError(f"{where} nests deeper than the limit of {MAX_DEPTH}.")
+    fields: dict[Key, Field] = {}
+    for name, entry in schema.items():
+        if not isinstance(name, str):
+            raise ConfigError(f"{where} has a name that is not a string: {checks.shown(name)}.")
+        key = (*prefix, name)
+        fields |= {key: entry} if isinstance(entry, Field) else flatten(entry, key)
+        if len(fields) > MAX_FIELDS:
+            raise ConfigError(f"schema has more than the limit of {MAX_FIELDS:,} fields.")
+    return fields
+
+
+def nest(flat: Mapping[Key, Any]) -> dict[str, Any]:
+    """The inverse of `flatten`, for values of any kind."""
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        level = nested
+        for name in key[:-1]:
+            level = level.setdefault(name, {})
+        level[key[-1]] = value
+    return nested

@@ -1,0 +1,210 @@
+"""Where each field of a row lies.
+
+A plain field lies inline, in the row's fixed-size record. Any other is cut into parts, which lie
+in an arena, and the row holds references to them. Rows can so share a part, such as a frame.
+"""
+
+import dataclasses
+import json
+import math
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from raybuffer.core.errors import ConfigError, Missing
+from raybuffer.core.field import (
+    ROLES,
+    Field,
+    Key,
+    Name,
+    Schema,
+    flatten,
+    is_single,
+    label,
+    nest,
+    under,
+)
+
+ALIGNMENT = 16  # of parts in an arena: enough for every dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """One field's place. Inline, `start` is a byte of the record; else a reference of the row."""
+
+    key: Key
+    shape: Any
+    dtype: np.dtype
+    pad: str | None
+    compressed: bool
+    start: int
+    parts: int
+    axes: tuple[int, ...]  # those whose size varies; each size is a reference after the parts
+    nbytes: int  # of one value, where the size is fixed
+    is_inline: bool
+
+    @property
+    def references(self) -> slice:
+        return slice(self.start, self.start + self.parts + len(self.axes))
+
+
+class Layout:
+    """A schema, worked out into columns."""
+
+    def __init__(self, schema: Schema) -> None:
+        self.fields = flatten(schema)
+        self.follows = _pair_next_fields(self.fields)
+        self.row_bytes = self.references = 0
+        placed = {}
+        # Widest first, so that every inline field is aligned without gaps.
+        for key in sorted(self.fields, key=lambda key: (-self.fields[key].dtype.itemsize, key)):
+            placed[key] = self._place(key)
+        self.by_key = {key: placed[key] for key in self.fields}
+        self.columns = list(self.by_key.values())
+        self.inline = [column for column in self.columns if column.is_inline]
+        self.outside = [column for column in self.columns if not column.is_inline]
+        widest = max((column.dtype.itemsize for column in self.inline), default=1)
+        self.row_bytes = max(-(-self.row_bytes // widest) * widest, widest)
+        self.is_flat = all(len(key) == 1 for key in self.fields)
+        self.roles, self.unusable_flags = self._find_roles()
+        self.shares_parts = bool(self.follows) or any(c.parts > 1 for c in self.outside)
+
+    def _place(self, key: Key) -> Column:
+        field = self.fields[key]
+        pair = next(((a, b) for a, b in self.follows.items() if key in (a, b)), (key, key))
+        twins = [self.fields[each] for each in pair]
+        frames = twins[0].frames or twins[1].frames or 1
+        compressed = any(twin.compress for twin in twins)
+        axes = tuple(axis for axis, size in enumerate(field.shape) if size is None)
+        nbytes = math.prod(size or 0 for size in field.shape) * field.dtype.itemsize
+        inline = not (axes or compressed or frames > 1 or pair[0] != pair[1])
+        if inline:
+            start, self.row_bytes = self.row_bytes, self.row_bytes + nbytes
+        else:
+            start, self.references = self.references, self.references + frames + len(axes)
+        place = start, 0 if inline else frames, axes, nbytes, inline
+        return Column(key, field.shape, field.dtype, field.pad, compressed, *place)
+
+    def _find_roles(self) -> tuple[dict[str, Column], list[Key]]:
+        roles, unusable = {}, []
+        for role in ROLES:
+            keys = [key for key, field in self.fields.items() if field.role == role]
+            if len(keys) > 1:
+                raise ConfigError(f"{' and '.join(map(label, keys))} both have role={role!r}.")
+            if not keys and (role,) in self.fields and self.fields[(role,)].role is None:
+                keys = [(role,)]
+            for key in keys:
+                if is_single(self.fields[key]) and self.by_key[key].is_inline:
+                    roles[role] = self.by_key[key]
+                else:
+                    unusable.append(key)
+        return roles, unusable
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        return nest(self.fields)
+
+    @property
+    def names(self) -> str:
+        return ", ".join(map(label, self.fields))
+
+    @property
+    def least_bytes(self) -> int:
+        """What one row takes if it shares nothing and its compressed and varying parts are tiny."""
+        return self.row_bytes + sum(c.nbytes for c in self.outside if not c.compressed)
+
+    @cached_property
+    def text(self) -> str:
+        """The layout's name on the wire, from which `layout_from` rebuilds it."""
+        return json.dumps(fields_to_json(self.fields))
+
+    @cached_property
+    def twins(self) -> np.ndarray:
+        """For each reference, the one of the row before and of its own row that it may repeat."""
+        twins = np.full((self.references, 2), -1, np.int64)
+        leaders = {leader: follower for follower, leader in self.follows.items()}
+        for column in self.outside:
+            own = np.arange(column.start, column.start + column.parts)
+            if column.key in self.follows:
+                twins[own[:-1], 1] = own[1:] - column.start + self.start(self.follows[column.key])
+                continue
+            twins[own[1:], 1] = own[:-1]  # a reset fills the stack with one frame
+            if column.key in leaders:
+                twins[own, 0] = own - column.start + self.start(leaders[column.key])
+            else:
+                twins[own[:-1], 0] = own[1:]
+        return twins
+
+    def start(self, key: Key) -> int:
+        return self.by_key[key].start
+
+    def select(self, names: tuple[Name, ...]) -> list[Column]:
+        """The columns that these names mean, in the schema's order."""
+        keys: set[Key] = set()
+        for name in names:
+            if not (found := under(name, self.fields)):
+                raise Missing(f'There is no field "{label(name)}"; the fields are {self.names}.')
+            keys.update(found)
+        return [column for column in self.columns if column.key in keys]
+
+    def views(self, records: np.ndarray) -> list[np.ndarray]:
+        """Each inline field of these records as a typed array, sharing their memory."""
+        return [inline_view(records, column) for column in self.inline]
+
+
+def inline_view(records: np.ndarray, column: Column) -> np.ndarray:
+    flat = records[:, column.start : column.start + column.nbytes].view(column.dtype)
+    return flat.reshape(len(records), *column.shape)
+
+
+def fields_to_json(fields: dict[Key, Field]) -> list[dict[str, Any]]:
+    return [
+        {"key": key}
+        | {name: value for name, value in dataclasses.asdict(field).items() if value is not None}
+        | {"dtype": field.dtype.name}
+        for key, field in fields.items()
+    ]
+
+
+def schema_from_json(entries: list[dict[str, Any]]) -> dict[str, Any]:
+    fields = {}
+    for entry in entries:
+        arguments = dict(entry)
+        key = tuple(arguments.pop("key"))
+        fields[key] = Field(**arguments)
+    return nest(fields)
+
+
+@lru_cache(maxsize=64)
+def layout_from(text: str) -> Layout:
+    return Layout(schema_from_json(json.loads(text)))
+
+
+def layout_of(schema: Schema) -> Layout:
+    """The one Layout that this process uses for a schema."""
+    return layout_from(json.dumps(fields_to_json(flatten(schema))))
+
+
+def _pair_next_fields(fields: dict[Key, Field]) -> dict[Key, Key]:
+    follows: dict[Key, Key] = {}
+    for key, field in fields.items():
+        if field.next_of is None:
+            continue
+        where = f'field "{label(key)}" is next_of "{label(field.next_of)}"'
+        found = under(field.next_of, fields)
+        if len(found) != 1 or found[0] == key:
+            raise ConfigError(f"{where}, which must be one other field of the schema.")
+        leader = fields[found[0]]
+        if leader.next_of is not None or found[0] in follows.values():
+            raise ConfigError(f"{where}, which is already paired with another field.")
+        if (leader.shape, leader.dtype) != (field.shape, field.dtype):
+            raise ConfigError(
+                f"{where}, but {field.dtype}{list(field.shape)} "
+                f"differs from {leader.dtype}{list(leader.shape)}."
+            )
+        if leader.frames and field.frames and leader.frames != field.frames:
+            raise ConfigError(f"{where}, but their frames differ.")
+        follows[key] = found[0]
+    return follows

@@ -1,0 +1,37 @@
+"""What `stats()` reports."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ShardStats:
+    """One shard. `node_id` is None in a `Buffer`; `pid` is None while the shard is down."""
+
+    size: int
+    pid: int | None
+    node_id: str | None
+    restarts: int
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A buffer's state and counters. The figures from `insert_rate` on are 0 in a `Buffer`."""
+
+    size: int  # rows held
+    capacity: int
+    stored: int  # rows ever written
+    sampled: int  # samples ever drawn
+    bytes: int  # taken by the rows held, bookkeeping included
+    stale_updates: int  # priority updates that came after their row was evicted
+    shards: tuple[ShardStats, ...]
+    drawable: int = 0  # samples of the spec's view that can be drawn now
+    rejected_writes: int = 0
+    insert_rate: float = 0.0  # rows a second, over the last few seconds
+    sample_rate: float = 0.0  # samples a second, likewise
+    read_wait_seconds: float = 0.0  # summed over every read that waited
+    write_wait_seconds: float = 0.0  # summed over every write that waited
+    sample_age_seconds: float = 0.0  # the mean age of the rows drawn lately
+
+    @property
+    def restarts(self) -> int:
+        return sum(shard.restarts for shard in self.shards)

@@ -1,0 +1,1 @@
+"""The buffer on Ray actors, and the clients that talk to it."""

@@ -1,0 +1,68 @@
+"""Where a service runs and how it is checkpointed. Importing this loads no Ray."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from raybuffer.core import checks
+from raybuffer.core.errors import ConfigError
+from raybuffer.core.ids import MAX_SHARDS
+
+STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How many shards there are, and what each reserves. `group` is a placement group to use."""
+
+    shards: int = 1
+    cpus: float = 0
+    gpus: float = 0
+    strategy: str = "SPREAD"
+    resources: Mapping[str, float] | None = None
+    group: Any = None
+
+    def __post_init__(self) -> None:
+        checks.settle(
+            self,
+            shards=checks.whole("shards", self.shards, 1, MAX_SHARDS),
+            cpus=checks.real("cpus", self.cpus),
+            gpus=checks.real("gpus", self.gpus),
+            strategy=checks.one_of("strategy", self.strategy, STRATEGIES),
+        )
+        if self.gpus > 1 and not float(self.gpus).is_integer():
+            raise ConfigError(f"gpus above 1 must be a whole number, not {self.gpus}.")
+        if self.group is not None and not hasattr(self.group, "bundle_specs"):
+            raise ConfigError(f"group must be a placement group, not {checks.shown(self.group)}.")
+        if self.resources is None:
+            return
+        named = isinstance(self.resources, Mapping) and all(
+            isinstance(name, str) for name in self.resources
+        )
+        if not named or {"CPU", "GPU", "memory", "bundle"} & set(self.resources):
+            raise ConfigError(
+                f"resources must map custom resources to amounts (CPUs and GPUs go in cpus and "
+                f"gpus), not {checks.shown(self.resources)}."
+            )
+        amounts = {k: checks.positive(f"resource {k!r}", v) for k, v in self.resources.items()}
+        checks.settle(self, resources=amounts)
+
+    def __hash__(self) -> int:
+        return hash((self.shards, self.cpus, self.gpus, self.strategy))
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """Writes a checkpoint into `directory` every so often, and keeps the newest `keep`."""
+
+    directory: Any
+    every_seconds: float = 300
+    keep: int = 2
+
+    def __post_init__(self) -> None:
+        checks.settle(
+            self,
+            directory=checks.path("directory", self.directory),
+            every_seconds=checks.positive("every_seconds", self.every_seconds),
+            keep=checks.whole("keep", self.keep),
+        )
