@@ -1,0 +1,83 @@
+"""Timing shared by every benchmark. It needs only the standard library, so any environment can
+import it."""
+
+import os
+import platform
+import statistics
+import time
+from pathlib import Path
+
+# Set before NumPy or torch loads: idle pool threads spin, and would take time from a server.
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+def timed(operation, seconds=0.3, windows=3, finish=None, least_calls=3):
+    """Microseconds a call of `operation()`: the median of several windows, after one of warm-up."""
+    return statistics.median(window_times(operation, seconds, windows, finish, least_calls))
+
+
+def window_times(operation, seconds=0.3, windows=3, finish=None, least_calls=3):
+    """Microseconds a call in each window.
+
+    `finish()` ends each window inside the timing: a flush, so that writes count once they are
+    acknowledged. Windows follow each other and the warm-up without a pause, so a reader cannot
+    prefetch off the clock.
+    """
+    operation()  # the first call may compile or connect
+    cost = _window(operation, seconds / 2, finish, least_calls, stride=1)
+    stride = max(1, int(1000 / cost))  # read the clock about once a millisecond
+    return [_window(operation, seconds, finish, least_calls, stride) for _ in range(windows)]
+
+
+def timed_together(operations, seconds=0.1, windows=7):
+    """Like `timed` for a dict of operations. They take turns, so drift harms all of them alike."""
+    rounds = [
+        {name: timed(operation, seconds, windows=1) for name, operation in operations.items()}
+        for _ in range(windows)
+    ]
+    return {name: statistics.median(times[name] for times in rounds) for name in operations}
+
+
+def latencies(operation, seconds=1.0, between=None):
+    """Percentiles of single calls, in microseconds. `between()` runs off the clock."""
+    times, deadline = [], time.perf_counter() + seconds
+    while len(times) < 2 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        operation()
+        times.append((time.perf_counter() - start) * 1e6)
+        if between:
+            between()
+    cuts = statistics.quantiles(times, n=100, method="inclusive")
+    return {"p50": cuts[49], "p99": cuts[98], "max": max(times), "calls": len(times)}
+
+
+def machine():
+    """What to record beside any figure."""
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    models = [line.split(":", 1)[1].strip() for line in lines if line.startswith("model name")]
+    return {
+        "cpu": models[0] if models else platform.machine(),
+        "cores": os.cpu_count(),
+        "memory_gib": round(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30, 1),
+        "system": platform.system(),
+        "python": platform.python_version(),
+        "load": round(os.getloadavg()[0], 2),
+    }
+
+
+def markdown(header, rows):
+    """A Markdown table."""
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def _window(operation, seconds, finish, least_calls, stride):
+    calls, start = 0, time.perf_counter()
+    while calls < least_calls or time.perf_counter() - start < seconds:
+        for _ in range(stride):
+            operation()
+        calls += stride
+    if finish:
+        finish()
+    return (time.perf_counter() - start) / calls * 1e6
