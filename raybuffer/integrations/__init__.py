@@ -1,0 +1,1 @@
+"""Adapters for outside libraries: one module each, loaded only when it is imported."""
