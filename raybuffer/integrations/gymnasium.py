@@ -1,0 +1,241 @@
+"""Records what a Gymnasium environment does, as rows of a buffer."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+import raybuffer as rb
+from raybuffer.core.checks import shown
+from raybuffer.core.convert import cast, field_array, to_array
+from raybuffer.core.field import Key, flatten, nest
+from raybuffer.integrations._common import needs_extra, open_buffer
+
+with needs_extra("gymnasium"):
+    import gymnasium as gym
+    from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+__all__ = ["Recorder", "VectorRecorder", "record", "schema_for"]
+
+_DEFAULT_CAPACITY = 1_000_000
+
+_Arrays = dict[Key, np.ndarray]
+
+
+def record(
+    env: gym.Env | VectorEnv,
+    buffer: rb.Buffer | rb.Handle | rb.Spec | str | None = None,
+    *,
+    autoreset_mode: AutoresetMode | str | None = None,
+    timeout: float | None = None,
+) -> Any:
+    """Wraps a single or vector environment, so that each step it really takes becomes a row.
+
+    `buffer` is a buffer, the name of a served one, or the spec of a new one; None makes one of a
+    million rows. The wrapper keeps it as `.buffer`, and its `flush()` and `close()` return when
+    every step is stored. `autoreset_mode` is for a vector environment that does not declare its
+    own. `timeout` is the writer's.
+    """
+    default = rb.Spec(_DEFAULT_CAPACITY, schema_for(env))
+    if isinstance(env, VectorEnv):
+        mode = _autoreset_mode(env, autoreset_mode)
+        return VectorRecorder(env, open_buffer(buffer, default), mode, timeout)
+    if autoreset_mode is not None:
+        raise rb.ConfigError("autoreset_mode is for vector environments, but env is a single one.")
+    return Recorder(env, open_buffer(buffer, default), timeout)
+
+
+def schema_for(env: gym.Env | VectorEnv) -> dict[str, Any]:
+    """The schema of the rows that `record` writes for this environment."""
+    if isinstance(env, VectorEnv):
+        obs, action = env.single_observation_space, env.single_action_space
+    elif isinstance(env, gym.Env):
+        obs, action = env.observation_space, env.action_space
+    else:
+        raise rb.ConfigError(f"env must be a Gymnasium Env or VectorEnv, not {shown(env)}.")
+    outcome = {"reward": 0.0, "next_obs": obs, "terminated": False, "truncated": False}
+    return rb.schema_of({"obs": obs, "action": action, **outcome})
+
+
+class _Recording:
+    """What the two wrappers share: the writer, and the observation that the next row starts at."""
+
+    buffer: rb.Buffer | rb.Handle
+
+    def _start(self, env: Any, buffer: Any, streams: int | None, timeout: float | None) -> None:
+        self.buffer = buffer
+        self._shape = () if streams is None else (streams,)
+        self._dtypes: dict[str, dict[Key, np.dtype]] = {}
+        ours, declared = flatten(schema_for(env)), flatten(buffer.spec.schema or schema_for(env))
+        for key, field in ours.items():
+            # A reward has no space, so only the buffer can ask for more than float32.
+            dtype = declared.get(key, field).dtype if key == ("reward",) else field.dtype
+            self._dtypes.setdefault(key[0], {})[key] = dtype
+        self._obs: _Arrays = {}
+        self._writer = buffer.writer(streams=streams, timeout=timeout)
+
+    def flush(self) -> None:
+        """Returns when every step so far is stored."""
+        self._writer.flush()
+
+    def _copy(self, name: str, value: Any) -> _Arrays:
+        """A value's arrays, copied because environments reuse and edit theirs."""
+        return {
+            key: cast(key, field_array(key, _part(value, key)), dtype).copy()
+            for key, dtype in self._dtypes[name].items()
+        }
+
+    def _require_reset(self) -> None:
+        if not self._obs:
+            raise _ResetNeeded("Call reset() on the recording wrapper before step().")
+
+    def _advance(self, next_obs: _Arrays) -> _Arrays:
+        """Moves on to a new observation, and returns the one before."""
+        before, self._obs = self._obs, {("obs", *key[1:]): a for key, a in next_obs.items()}
+        return before
+
+    def _write(self, arrays: _Arrays, outcome: tuple[Any, Any, Any], **options: Any) -> None:
+        try:
+            for name, value in zip(("reward", "terminated", "truncated"), outcome, strict=True):
+                array = cast((name,), field_array((name,), value), self._dtypes[name][(name,)])
+                is_column = array.shape == (*self._shape, 1)
+                arrays[(name,)] = array.reshape(self._shape) if is_column else array
+            self._writer.add(nest(arrays), **options)
+        except rb.Error:
+            with suppress(rb.Error):
+                self._writer.cut()  # the environment moved on, and no sample may span the gap
+            raise
+
+
+class Recorder(_Recording, gym.Wrapper):
+    """A single environment that writes its steps to `buffer`. `record` makes one."""
+
+    def __init__(self, env: gym.Env, buffer: rb.Buffer | rb.Handle, timeout: float | None) -> None:
+        super().__init__(env)
+        self._start(env, buffer, None, timeout)
+        self._ended = False
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        obs, info = self.env.reset(seed=seed, options=options)
+        self._obs, self._ended = self._copy("obs", obs), False
+        self._writer.cut()
+        return obs, info
+
+    def step(self, action: Any) -> Any:
+        self._require_reset()
+        taken = self._copy("action", action)
+        obs, reward, terminated, truncated, _ = result = self.env.step(action)
+        after = self._copy("next_obs", obs)
+        before = self._advance(after)
+        was_over, self._ended = self._ended, bool(terminated or truncated)
+        if not was_over:  # or else this step was the reset of an Autoreset wrapper
+            self._write(before | taken | after, (reward, terminated, truncated))
+        return result
+
+    def close(self) -> None:
+        try:
+            self._writer.close()
+        finally:
+            self.env.close()
+
+
+class VectorRecorder(_Recording, gym.vector.VectorWrapper):
+    """A vector environment that writes one stream for each of its parts. `record` makes one."""
+
+    def __init__(
+        self,
+        env: VectorEnv,
+        buffer: rb.Buffer | rb.Handle,
+        mode: AutoresetMode,
+        timeout: float | None,
+    ) -> None:
+        super().__init__(env)
+        self._start(env, buffer, env.num_envs, timeout)
+        self._mode = mode
+        self._over = np.zeros(env.num_envs, bool)  # ended, and not yet reset
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        asked = (options or {}).get("reset_mask")  # now, because the environment pops it
+        obs, info = self.env.reset(seed=seed, options=options)
+        before, self._obs = self._obs, self._copy("obs", obs)
+        restarted = np.ones(self.num_envs, bool) if asked is None else to_array(asked).astype(bool)
+        base = self.unwrapped
+        if not isinstance(base, SyncVectorEnv | AsyncVectorEnv):
+            for key, array in before.items():  # native environments may ignore the mask
+                restarted |= (array != self._obs[key]).reshape(self.num_envs, -1).any(axis=1)
+        # Without shared memory, AsyncVectorEnv still autoresets after a manual reset.
+        if not isinstance(base, AsyncVectorEnv) or base.shared_memory:
+            self._over &= ~restarted
+        self._writer.cut(restarted)
+        return obs, info
+
+    def step(self, actions: Any) -> Any:
+        self._require_reset()
+        taken = self._copy("action", actions)
+        obs, reward, terminated, truncated, info = result = self.env.step(actions)
+        after = self._copy("next_obs", obs)
+        before = self._advance(after)
+        ended = np.logical_or(to_array(terminated), to_array(truncated)).reshape(self.num_envs)
+        happened = ~self._over
+        if self._mode is AutoresetMode.NEXT_STEP:
+            self._over = ended
+        elif self._mode is AutoresetMode.SAME_STEP and ended.any():
+            after = self._with_final_observations(after, ended, info)
+        if happened.any():
+            self._write(before | taken | after, (reward, terminated, truncated), mask=happened)
+        return result
+
+    def close(self, **kwargs: Any) -> None:
+        try:
+            self._writer.close()
+        finally:
+            self.env.close(**kwargs)
+
+    def _with_final_observations(self, obs: _Arrays, ended: np.ndarray, info: Any) -> _Arrays:
+        obs = {key: array.copy() for key, array in obs.items()}
+        for index in np.flatnonzero(ended):
+            try:
+                final = info[index]["final_obs"] if type(info) is list else info["final_obs"][index]
+            except KeyError:
+                raise rb.ConfigError(
+                    'Under SAME_STEP autoreset an episode must end with info["final_obs"], but '
+                    "this one did not. Is autoreset_mode right?"
+                ) from None
+            for key, array in self._copy("next_obs", final).items():
+                obs[key][index] = array
+        return obs
+
+
+class _ResetNeeded(rb.Error, gym.error.ResetNeeded):
+    """A step with no observation to start from."""
+
+
+def _part(value: Any, key: Key) -> Any:
+    """The part of a Dict or Tuple value that a field holds."""
+    try:
+        for name in key[1:]:
+            value = value[name if isinstance(value, Mapping) else int(name)]
+    except (LookupError, TypeError, ValueError):
+        raise rb.SchemaError(f'The {key[0]} lacks "{"/".join(key[1:])}" of its space.') from None
+    return value
+
+
+def _autoreset_mode(env: VectorEnv, given: AutoresetMode | str | None) -> AutoresetMode:
+    # The attribute comes first, because vector environments of one class share their metadata.
+    mode = given or getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
+    if mode is None:
+        warnings.warn(
+            f"{env} declares no autoreset mode, so Gymnasium's default of NEXT_STEP is assumed. "
+            f"Pass autoreset_mode to record().",
+            stacklevel=3,
+        )
+        return AutoresetMode.NEXT_STEP
+    try:
+        return AutoresetMode(mode)
+    except ValueError:
+        modes = ", ".join(repr(each.value) for each in AutoresetMode)
+        raise rb.ConfigError(f"autoreset_mode must be one of {modes}, not {shown(mode)}.") from None
