@@ -68,6 +68,7 @@ class Layout:
         widest = max((column.dtype.itemsize for column in self.inline), default=1)
         self.row_bytes = max(-(-self.row_bytes // widest) * widest, widest)
         self.is_flat = all(len(key) == 1 for key in self.fields)
+        self.groups = {key[:depth] for key in self.fields for depth in range(1, len(key))}
         self.roles, self.unusable_flags = self._find_roles()
         self.shares_parts = bool(self.follows) or any(c.parts > 1 for c in self.outside)
 
@@ -122,23 +123,24 @@ class Layout:
 
     @cached_property
     def twins(self) -> np.ndarray:
-        """For each reference, the one of the row before and of its own row that it may repeat."""
-        twins = np.full((self.references, 2), -1, np.int64)
-        leaders = {leader: follower for follower, leader in self.follows.items()}
-        for column in self.outside:
-            own = np.arange(column.start, column.start + column.parts)
-            if column.key in self.follows:
-                twins[own[:-1], 1] = own[1:] - column.start + self.start(self.follows[column.key])
-                continue
-            twins[own[1:], 1] = own[:-1]  # a reset fills the stack with one frame
-            if column.key in leaders:
-                twins[own, 0] = own - column.start + self.start(leaders[column.key])
-            else:
-                twins[own[:-1], 0] = own[1:]
-        return twins
+        """Rows of (a part, the part of the row before, the part of its own row) that may be equal.
 
-    def start(self, key: Key) -> int:
-        return self.by_key[key].start
+        -1 stands for none. A part comes after any that it may repeat.
+        """
+        followers = {leader: follower for follower, leader in self.follows.items()}
+        twins = []
+        for column in sorted(self.outside, key=lambda column: column.key in self.follows):
+            for index in range(column.parts):
+                part, is_newest = column.start + index, index == column.parts - 1
+                if column.key in self.follows:
+                    shifted = self.by_key[self.follows[column.key]].start + index + 1
+                    twins.append((part, -1, -1 if is_newest else shifted))
+                    continue
+                earlier = -1 if is_newest else part + 1
+                if column.key in followers:
+                    earlier = self.by_key[followers[column.key]].start + index
+                twins.append((part, earlier, part - 1 if index else -1))  # a reset repeats a frame
+        return np.array(twins, np.int64).reshape(-1, 3)
 
     def select(self, names: tuple[Name, ...]) -> list[Column]:
         """The columns that these names mean, in the schema's order."""

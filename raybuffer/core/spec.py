@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from raybuffer.core import checks
-from raybuffer.core.errors import ConfigError
+from raybuffer.core.errors import ConfigError, SchemaError
 from raybuffer.core.field import Key, Name, Schema, flatten, label, name_of, nest, under
-from raybuffer.core.layout import Layout
+from raybuffer.core.layout import Layout, fields_to_json, schema_from_json
 
 MAX_CAPACITY = 2**40
 MAX_LENGTH = 65_536
@@ -128,7 +128,7 @@ Sampler = Uniform | Prioritized | Queue
 
 @dataclass(frozen=True)
 class Spec:
-    """A whole buffer. `capacity` is in rows; `schema=None` takes the schema from the first write."""
+    """A whole buffer. `capacity` is in rows; `schema=None` takes it from the first write."""
 
     capacity: int
     schema: Schema | None = None
@@ -155,6 +155,8 @@ class Spec:
             checks.settle(self, max_bytes=checks.whole("max_bytes", self.max_bytes))
         if isinstance(self.sampler, Queue) and self.limit.samples_per_insert is not None:
             raise ConfigError("A Queue serves each row once, so it takes no samples_per_insert.")
+        if isinstance(self.sampler, Queue) and self.max_bytes is not None:
+            raise ConfigError("A Queue never evicts, so it takes no max_bytes.")
         check_room(self, 1)
         if self.schema is not None:
             _check_fields(self, Layout(self.schema))
@@ -191,6 +193,38 @@ def device_of(storage: str | Disk) -> str | None:
     if isinstance(storage, Disk) or storage == "cpu":
         return None
     return "cpu" if storage == TORCH_ON_CPU else storage
+
+
+def spec_to_json(spec: Spec) -> dict[str, Any]:
+    """Everything but the storage, which belongs to a machine rather than to the rows."""
+    parts = {"view": spec.view, "sampler": spec.sampler}
+    return {
+        "capacity": spec.capacity,
+        "fields": None if spec.schema is None else fields_to_json(flatten(spec.schema)),
+        **{k: {"kind": type(v).__name__} | dataclasses.asdict(v) for k, v in parts.items()},
+        "limit": dataclasses.asdict(spec.limit),
+        "seed": spec.seed,
+        "max_bytes": spec.max_bytes,
+    }
+
+
+def spec_from_json(entries: dict[str, Any]) -> Spec:
+    kinds = {kind.__name__: kind for kind in (Rows, NStep, Window, Uniform, Prioritized, Queue)}
+    arguments = dict(entries)
+    for name in ("view", "sampler"):
+        part = dict(arguments[name])
+        arguments[name] = kinds[part.pop("kind")](**part)
+    fields = arguments.pop("fields")
+    arguments["schema"] = None if fields is None else schema_from_json(fields)
+    return Spec(**arguments | {"limit": Limit(**arguments["limit"])})
+
+
+def with_layout(spec: Spec, layout: Layout) -> Spec:
+    """The spec with the schema that a first write brought."""
+    try:
+        return dataclasses.replace(spec, schema=layout.schema)
+    except ConfigError as error:
+        raise SchemaError(f"{error} Nothing was stored.") from None
 
 
 def share(total: int, shard: int, shards: int) -> int:

@@ -1,0 +1,75 @@
+"""Finding room for the parts of rows. Parts never move, so a reader can follow a reference."""
+
+import numpy as np
+
+from raybuffer.core.native import kernel
+
+BLOCK = 1 << 15
+
+
+class Arena:
+    """Remembers, for each block of bytes, the position of the newest row that refers into it.
+
+    A block is free once that row is evicted. So a shared frame outlives the row that brought it,
+    and nothing is counted or freed by hand.
+    """
+
+    def __init__(self) -> None:
+        self._last_user = np.empty(0, np.int64)
+        self._cursor = 0
+
+    @property
+    def nbytes(self) -> int:
+        return len(self._last_user) * BLOCK
+
+    def find(self, nbytes: int, tail: int) -> int:
+        """Where `nbytes` fit once the rows before `tail` are gone. It may lie past the end."""
+        first, last = -(-self._cursor // BLOCK), -(-(self._cursor + nbytes) // BLOCK)
+        if last <= len(self._last_user) and (self._last_user[first:last] < tail).all():
+            return self._cursor
+        start = _first_fit(self._last_user, -(-nbytes // BLOCK), tail)
+        return self._cursor if start == first else start * BLOCK
+
+    def size_for(self, end: int) -> int:
+        """The size to grow to. Steps are small, since memory that is taken stays taken."""
+        if end <= self.nbytes:
+            return self.nbytes
+        return -(-(end + end // 256) // BLOCK) * BLOCK
+
+    def claim(self, end: int) -> None:
+        self._cover(self.size_for(end))
+        self._cursor = end
+
+    def pin(self, refs: np.ndarray, positions: np.ndarray) -> None:
+        _pin(self._last_user, refs, positions)
+
+    def rebuild(self, refs: np.ndarray, positions: np.ndarray) -> None:
+        self._last_user[:] = -1
+        self._cover(int(refs.sum(axis=2, where=refs[..., 1:] > 0).max(initial=0)))
+        self._cursor = 0
+        self.pin(refs, positions)
+
+    def _cover(self, nbytes: int) -> None:
+        if nbytes > self.nbytes:
+            added = np.full(-(-nbytes // BLOCK) - len(self._last_user), -1)
+            self._last_user = np.concatenate([self._last_user, added])
+
+
+@kernel
+def _first_fit(last_user: np.ndarray, blocks: int, tail: int) -> int:
+    start = 0
+    for block in range(len(last_user)):
+        if last_user[block] >= tail:
+            start = block + 1
+        elif block + 1 - start >= blocks:
+            break
+    return start
+
+
+@kernel
+def _pin(last_user: np.ndarray, refs: np.ndarray, positions: np.ndarray) -> None:
+    for row in range(len(refs)):
+        for offset, size in refs[row]:
+            if size > 0:
+                for block in range(offset // BLOCK, (offset + size - 1) // BLOCK + 1):
+                    last_user[block] = max(last_user[block], positions[row])

@@ -1,0 +1,141 @@
+"""What a read gives."""
+
+import copy
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from raybuffer.core.errors import Missing
+from raybuffer.core.field import Key, Name, label, nest, under
+from raybuffer.core.tensors import moved, usable_device
+
+_CPU = torch.device("cpu")
+_COMPANIONS = ("ids", "probabilities", "weights", "discounts", "mask")
+
+
+class Batch:
+    """Samples that belong to the caller: contiguous, writable, and sharing nothing with the buffer.
+
+    `data` is a TensorDict of every field but the unpadded varying ones, which `batch[name]` gives
+    as lists. `discounts` is set under NStep and `mask` for padded windows; else they are None.
+    `lengths` has the true sizes of each padded field. `evicted` counts the rows of an epoch's
+    batch that were gone when it was read.
+    """
+
+    discounts: torch.Tensor | None = None
+    mask: torch.Tensor | None = None
+    evicted = 0
+    _steps: torch.Tensor | None = None  # under NStep, how many steps each sample sums
+    _slots: torch.Tensor | None = None
+
+    def __init__(
+        self,
+        fields: dict[Key, Any],
+        shape: torch.Size,
+        ids: np.ndarray,
+        probabilities: np.ndarray | float,
+        beta: float,
+        device: torch.device = _CPU,
+    ) -> None:
+        self._fields, self._shape, self._device = fields, shape, device
+        self._ids, self._probabilities, self._beta = ids, probabilities, beta
+        self.lengths: dict[str, torch.Tensor] = {}
+
+    # These are made on first use: for small rows they cost as much as copying the rows does.
+
+    @cached_property
+    def data(self) -> TensorDict:
+        return _tensordict(self._tensors(), self._shape, self._device)
+
+    @cached_property
+    def ids(self) -> torch.Tensor:
+        return self._placed(self._ids)
+
+    @cached_property
+    def probabilities(self) -> torch.Tensor:
+        return self._placed(np.full(len(self), self._probabilities, np.float32))
+
+    @cached_property
+    def weights(self) -> torch.Tensor:
+        """Importance weights: `probability ** -beta`, over the batch's largest."""
+        if isinstance(self._probabilities, float) or not len(self):
+            return self._placed(np.ones(len(self), np.float32))
+        ratios = self._probabilities.min() / self._probabilities
+        return self._placed((ratios**self._beta).astype(np.float32))
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __getitem__(self, name: Name) -> Any:
+        """A field or a group of fields, by a name such as "obs", "obs/arm" or ("obs", "arm")."""
+        if (name,) in self._fields and "data" not in self.__dict__:
+            return self._fields[(name,)]
+        if not isinstance(name, str | tuple):
+            raise TypeError(
+                f"A batch takes a field's name, not {name!r}. Index batch.data instead."
+            )
+        found = under(name, self._fields)
+        if not found:
+            if name in self.data.keys(include_nested=True):  # the caller added it
+                return self.data[name]
+            names = ", ".join(map(label, self._fields))
+            raise Missing(f'There is no field "{label(name)}"; the batch has {names}.')
+        depth = next(d for d in range(1, len(found[0]) + 1) if label(found[0][:d]) == label(name))
+        if not any(isinstance(self._fields[key], list) for key in found):
+            return self.data[found[0][:depth]]
+        if len(found[0]) == depth:
+            return self._fields[found[0]]
+        return nest({key[depth:]: self._fields[key] for key in found})
+
+    def __contains__(self, name: Name) -> bool:
+        return bool(under(name, self._fields))
+
+    def to(self, device: Any) -> "Batch":
+        """The same batch with every tensor on that device."""
+        target = usable_device(device)
+        batch = self._mapped(lambda tensor: moved(tensor, target))
+        batch._device = target
+        if "data" in self.__dict__:
+            batch.data = self.data.to(target)
+        return batch
+
+    def __repr__(self) -> str:
+        names = ", ".join(map(label, self._fields))
+        return f"Batch({list(self._shape)} of {names} on {self._device})"
+
+    def _tensors(self) -> dict[str, Any]:
+        """The fields as plain nested dicts."""
+        return nest(self._fields)
+
+    def _mapped(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
+        def apply(value: Any) -> Any:
+            return [apply(item) for item in value] if isinstance(value, list) else function(value)
+
+        batch = copy.copy(self)
+        batch._fields = {key: apply(value) for key, value in self._fields.items()}
+        batch.lengths = {name: function(value) for name, value in self.lengths.items()}
+        for name in _COMPANIONS:
+            if self.__dict__.get(name) is not None:
+                setattr(batch, name, function(self.__dict__[name]))
+        return batch
+
+    def _placed(self, array: np.ndarray) -> torch.Tensor:
+        tensor = torch.from_numpy(array)
+        return tensor if self._device is _CPU else moved(tensor, self._device)
+
+
+def _tensordict(fields: dict[str, Any], shape: torch.Size, device: torch.device) -> TensorDict:
+    entries = {
+        name: _tensordict(value, shape, device) if type(value) is dict else value
+        for name, value in fields.items()
+        if type(value) is not list
+    }
+    return _unchecked(entries, shape, device)
+
+
+# The checks of the public constructor cost more than a small batch's rows do.
+_unchecked: Any = getattr(TensorDict, "_new_unsafe", TensorDict)

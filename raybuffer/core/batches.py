@@ -1,0 +1,63 @@
+"""The endless iterator that `batches()` gives."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+
+from raybuffer.core.batch import Batch
+from raybuffer.core.tensors import usable_device
+
+
+class Batches:
+    """Ready batches, for `for` and `async for`. It can be read on after an error."""
+
+    def __init__(self, read: Callable[[], Batch], device: str | None) -> None:
+        self._read = read
+        self._device = None if device is None else usable_device(device)
+        self._copies = None
+        if self._device is not None and self._device.type == "cuda":
+            self._copies = torch.cuda.Stream(self._device)
+        self._is_closed = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        if self._is_closed:
+            raise StopIteration
+        batch = self._read()
+        return batch if self._device is None else self._moved(batch, self._device)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Batch:
+        if self._is_closed:
+            raise StopAsyncIteration
+        return next(self)
+
+    def close(self) -> None:
+        """Ends the iteration, and gives back the rate credit of batches drawn ahead."""
+        self._is_closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
+    def _moved(self, batch: Batch, device: torch.device) -> Batch:
+        if self._copies is None or batch._device.type != "cpu":
+            return batch if batch._device == device else batch.to(device)
+        # On a stream of its own, the copy overlaps the work that the learner has already queued.
+        learner = torch.cuda.current_stream(device)
+        with torch.cuda.stream(self._copies):
+            batch = batch.to(device)
+        learner.wait_stream(self._copies)
+
+        def hand_over(tensor: torch.Tensor) -> torch.Tensor:
+            tensor.record_stream(learner)
+            return tensor
+
+        return batch._mapped(hand_over)

@@ -1,0 +1,265 @@
+"""A buffer in this process."""
+
+import dataclasses
+import os
+import tempfile
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from raybuffer.core import checks
+from raybuffer.core.assemble import assembler, deliver
+from raybuffer.core.batch import Batch
+from raybuffer.core.batches import Batches
+from raybuffer.core.errors import ConfigError, Error, NotReady
+from raybuffer.core.ids import era_of, first_id
+from raybuffer.core.layout import Layout
+from raybuffer.core.limit import (
+    batches_allowed,
+    lacking,
+    queue_takes,
+    rows_allowed,
+    why_read_waits,
+    why_write_waits,
+)
+from raybuffer.core.memory import private_memory
+from raybuffer.core.packed import Chunk
+from raybuffer.core.queue import open_ring
+from raybuffer.core.reads import Delivery, Fetch, fetch, fetched_view, with_slots
+from raybuffer.core.ring import Ring
+from raybuffer.core.selection import Part, Selection
+from raybuffer.core.spec import Queue, Spec, View, device_of, with_layout
+from raybuffer.core.stats import ShardStats, Stats
+from raybuffer.core.table import State
+from raybuffer.core.tensors import usable_device
+from raybuffer.core.verbs import Verbs
+from raybuffer.core.writer import CHUNK_ROWS, Writer
+
+
+class Buffer(Verbs):
+    """A replay buffer in this process, for one thread. Where a handle would wait, it raises."""
+
+    def __init__(self, spec: Spec) -> None:
+        checks.instance("spec", spec, Spec)
+        self._start(open_ring(spec, _memory_for(spec)))
+
+    @classmethod
+    def load(cls, path: Any, **changes: Any) -> "Buffer":
+        """Opens a checkpoint, or the newest in a directory of them. `changes` alter its Spec.
+
+        At a smaller capacity the newest rows are kept. Storage is "cpu" unless it is changed.
+        """
+        buffer = cls.__new__(cls)
+        buffer._start(_load(path, changes))
+        return buffer
+
+    def stats(self) -> Stats:
+        ring = self._settled()
+        state, shard = ring.state, ShardStats(ring.size, os.getpid(), None, 0)
+        counts = ring.size, ring.capacity, state.stored, state.sampled, ring.nbytes
+        return Stats(*counts, state.stale_updates, (shard,), ring.drawable(), state.rejected_writes)
+
+    def save(self, path: Any) -> None:
+        from raybuffer.core.checkpoint.save import save_ring
+
+        save_ring(self._settled(), checks.absolute("path", path))
+
+    def clear(self) -> None:
+        self._settled().clear()
+
+    def __len__(self) -> int:
+        return self._settled().size
+
+    def __repr__(self) -> str:
+        return f"Buffer({len(self):,} of {self._spec.capacity:,} rows)"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy carries the rows, as a checkpoint's files."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.save(folder)
+            paths = [path for path in Path(folder).rglob("*") if path.is_file()]
+            files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+        return {"storage": self._spec.storage, "files": files}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in state["files"].items():
+                (Path(folder) / name).parent.mkdir(exist_ok=True)
+                (Path(folder) / name).write_bytes(content)
+            self._start(_load(folder, {"storage": state["storage"]}))
+
+    def _start(self, ring: Ring) -> None:
+        self._unsent: dict[Writer, None] = {}  # in the order in which they staged rows
+        self._use(ring)
+
+    def _use(self, ring: Ring) -> None:
+        self._ring, self._spec, self._layout = ring, ring.spec, ring.layout
+        self._keeps_tensors = device_of(ring.spec.storage) is not None
+
+    def _settled(self) -> Ring:
+        """The ring, once it holds every step that a writer has taken."""
+        while self._unsent:
+            writer = next(iter(self._unsent))
+            del self._unsent[writer]
+            writer._send()
+        return self._ring
+
+    def _current_spec(self) -> Spec:
+        return self._spec
+
+    def _written(self) -> int:
+        return self._settled().state.written
+
+    def _reset(self, spec: Spec) -> None:
+        state = State(next_id=self._settled().state.next_id)
+        self._use(open_ring(spec, _memory_for(spec), state=state))
+
+    def _restore(self, path: Any) -> None:
+        issued = self._settled().state.next_id
+        ring = _load(path, {"storage": self._spec.storage})
+        ring.state.next_id = first_id(0, era_of(max(issued, ring.state.next_id)) + 1)
+        self._use(ring)
+
+    def _agree(self, layout: Layout) -> None:
+        spec, old = with_layout(self._spec, layout), self._ring
+        self._use(open_ring(spec, _memory_for(spec), state=old.state))
+        self._ring.wanted = old.wanted
+
+    def _fit(self, rows: Any, axes: int, check: Any) -> Any:
+        try:
+            return super()._fit(rows, axes, check)
+        except Error:
+            self._ring.state.rejected_writes += 1
+            raise
+
+    def _write(self, chunk: Chunk, timeout: float | None, want_ids: bool) -> torch.Tensor | None:
+        self._settled()
+        if len(chunk):
+            self._rows_allowed()
+        first = self._apply(chunk)
+        return torch.from_numpy(np.arange(first, first + len(chunk))) if want_ids else None
+
+    def _rows_allowed(self) -> int:
+        if self._spec.limit.samples_per_insert is None:
+            return CHUNK_ROWS
+        census = self._ring.census()
+        if (allowed := rows_allowed(self._spec.limit, census)) <= 0:
+            raise NotReady(why_write_waits(self._spec, census))
+        return allowed
+
+    def _apply(self, chunk: Chunk) -> int:
+        if isinstance(self._spec.sampler, Queue) and len(chunk):
+            census = self._ring.census()
+            if not queue_takes(self._spec, census, census, len(chunk)):
+                raise NotReady(why_write_waits(self._spec, census))
+        return self._ring.append(chunk)
+
+    def _update(self, ids: np.ndarray, priorities: np.ndarray) -> None:
+        self._settled().update_priorities(ids, priorities)
+
+    def _select(self, n: int, view: View) -> Selection:
+        ring = self._settled()
+        census = ring.census(view)
+        if not batches_allowed(self._spec, census, n, 1):
+            ring.wanted = census.drawable + lacking(self._spec, census, n)
+            raise NotReady(why_read_waits(self._spec, view, census, n))
+        ring.wanted = 0
+        ring.state.sampled += n
+        ring.state.drawn += n
+        return ring.draw(n, view)
+
+    def _draw(self, n: int, view: View, timeout: float | None, delivery: Delivery) -> Any:
+        return self._deliver(view, self._select(n, view), delivery)
+
+    def _fetch(self, request: Fetch, delivery: Delivery) -> Any:
+        selection, found = fetch(self._settled(), request)
+        view, evicted = fetched_view(self._spec.view, request), len(found) - int(found.sum())
+        return self._deliver(view, selection, delivery, evicted)
+
+    def _deliver(
+        self, view: View, selection: Selection | None, delivery: Delivery, evicted: int = 0
+    ) -> Any:
+        if selection is None:
+            return deliver(view, (), delivery, evicted)
+        if delivery.slots:
+            selection = with_slots(self._ring, selection)
+        return deliver(view, (Part(self._ring.table.storage, selection),), delivery, evicted)
+
+    def _ids(self, drawable: bool) -> torch.Tensor:
+        return torch.from_numpy(self._settled().ids(drawable))
+
+    def _batches(
+        self, n: int, prefetch: int | None, device: str | None, timeout: float | None
+    ) -> Batches:
+        def read() -> Batch:
+            view = self._spec.view
+            selection, storage = self._select(n, view), self._ring.table.storage
+            return assembler(storage.layout, view, n, None)(
+                (Part(storage, selection),), self._beta()
+            )
+
+        return Batches(read, device)
+
+    def _writer(self, streams: int | None, timeout: float | None) -> Writer:
+        writer = Writer(self, streams, shards=1)
+        writer._sink = _LocalSink(self, writer)
+        return writer
+
+    def _device(self, device: Any) -> str | None:
+        if device is None:
+            return None
+        return _device_name(
+            device if isinstance(device, str | torch.device | int) else repr(device)
+        )
+
+
+class _LocalSink:
+    """Staged rows are stored before the buffer's next call, so no thread is needed."""
+
+    def __init__(self, buffer: Buffer, writer: Writer) -> None:
+        self._buffer, self._writer = buffer, writer
+        self.may_refuse = isinstance(buffer._spec.sampler, Queue)
+
+    def admit(self) -> int:
+        self._buffer._settled()
+        return self._buffer._rows_allowed()
+
+    def expect(self) -> None:
+        self._buffer._unsent[self._writer] = None
+
+    def send(self, chunk: Chunk) -> None:
+        if chunk.layout is self._buffer._layout:  # else only cuts are left from before a reset
+            self._buffer._apply(chunk)
+
+    def flush(self) -> None:
+        self._buffer._unsent.pop(self._writer, None)
+
+    close = flush
+
+
+@lru_cache
+def _device_name(device: Any) -> str:
+    return str(usable_device(device))
+
+
+def _memory_for(spec: Spec) -> Any:
+    if device := device_of(spec.storage):
+        usable_device(device)
+    return private_memory(spec.storage)
+
+
+def _load(path: Any, changes: dict[str, Any]) -> Ring:
+    from raybuffer.core.checkpoint.load import load_ring
+    from raybuffer.core.checkpoint.manifest import read_manifest
+
+    names = [field.name for field in dataclasses.fields(Spec)]
+    if unknown := sorted(set(changes) - set(names)):
+        raise ConfigError(f"load() can change {', '.join(names)}, but not {unknown[0]}.")
+    manifest = read_manifest(checks.absolute("path", path))
+    spec = dataclasses.replace(manifest.spec, **changes)
+    ring = load_ring(manifest, spec, _memory_for(spec))
+    ring.cut([key for key in ring.open_streams if key > 0])  # their writers are gone
+    return ring

@@ -1,0 +1,111 @@
+"""Filling a ring from a checkpoint, which may have had another spec or number of shards."""
+
+import dataclasses
+
+from raybuffer.core.checkpoint.manifest import MANIFEST, Manifest
+from raybuffer.core.checkpoint.segments import read_chunks
+from raybuffer.core.errors import CheckpointError, ConfigError, StorageFull
+from raybuffer.core.field import flatten, label
+from raybuffer.core.ids import MAX_ERAS, SHARD_SHIFT, era_of, first_id
+from raybuffer.core.memory import Memory
+from raybuffer.core.queue import open_ring
+from raybuffer.core.ring import Ring
+from raybuffer.core.router import Router
+from raybuffer.core.spec import Queue, Spec, share
+
+
+def spec_for(manifest: Manifest, spec: Spec) -> Spec:
+    """The spec, with the checkpoint's schema. One that it declares itself must be the same."""
+    if manifest.spec.schema is None:
+        return spec
+    if spec.schema is None:
+        return dataclasses.replace(spec, schema=manifest.spec.schema)
+    saved, asked = flatten(manifest.spec.schema), flatten(spec.schema)
+    for key in saved | asked:
+        if saved.get(key) != asked.get(key):
+            raise ConfigError(
+                f'field "{label(key)}" is {saved.get(key, "absent")} in {manifest.path}, '
+                f"but {asked.get(key, 'absent')} in the spec. Leave the schema out to use the saved."
+            )
+    return spec
+
+
+def load_ring(
+    manifest: Manifest, spec: Spec, memory: Memory, shard: int = 0, shards: int = 1
+) -> Ring:
+    """One shard's ring. Its streams are left open."""
+    spec, file = spec_for(manifest, spec), manifest.path / MANIFEST
+    for index, saved in enumerate(manifest.shards):
+        next_id = saved.counters.next_id
+        is_foreign = next_id >> SHARD_SHIFT != index or era_of(next_id) == MAX_ERAS - 1
+        if is_foreign or (saved.rows and manifest.spec.schema is None):
+            raise CheckpointError(f"{file} is damaged: shard {index} does not fit the rest of it.")
+    if isinstance(spec.sampler, Queue):
+        most = spec.capacity * (2 if spec.capacity >= manifest.spec.capacity else 1)
+        if manifest.rows > most:
+            raise ConfigError(
+                f"{manifest.path} holds {manifest.rows:,} rows, and a queue of "
+                f"{spec.capacity:,} would have to drop some unread."
+            )
+    try:
+        ring = open_ring(spec, memory, shard, shards)
+    except (StorageFull, ConfigError) as error:
+        raise CheckpointError(f"{file} cannot be opened at its capacity. {error}") from None
+    if len(manifest.shards) == shards:
+        _load_shard(manifest, ring)
+    else:
+        _reshard(manifest, ring)
+    _carry_counters(manifest, ring)
+    return ring
+
+
+def _load_shard(manifest: Manifest, ring: Ring) -> None:
+    saved = manifest.shards[ring.shard]
+    if ring.layout is not None:
+        most = ring.capacity * (2 if isinstance(ring.spec.sampler, Queue) else 1)
+        for chunk in read_chunks(manifest, ring.shard, ring.layout, min(saved.rows, most)):
+            ring.append(chunk)
+    ring.state.next_id = saved.counters.next_id
+    if ring.spec.capacity == manifest.spec.capacity:
+        ring.state.written = max(saved.counters.written, ring.size)
+    if ring.spec.seed == manifest.spec.seed:
+        ring.rng[0] = saved.generator
+
+
+def _reshard(manifest: Manifest, ring: Ring) -> None:
+    """Every shard routes all rows alike, and keeps its own. They get ids of a new era."""
+    era = max(era_of(saved.counters.next_id) for saved in manifest.shards) + 1
+    ring.state.next_id = first_id(ring.shard, era)
+    if ring.layout is None or not manifest.rows:
+        return
+    router = Router(ring.spec, ring.shards)
+    total = manifest.rows
+    kept = total if isinstance(ring.spec.sampler, Queue) else min(total, ring.spec.capacity)
+    before = 0
+    for index, saved in enumerate(manifest.shards):
+        # Each saved shard gives up the same fraction of its oldest rows.
+        newest = (before + saved.rows) * kept // total - before * kept // total
+        before += saved.rows
+        ring.cut(list(ring.open_streams))
+        router.homes.clear()
+        for chunk in read_chunks(manifest, index, ring.layout, newest):
+            chunk.ids = None
+            pieces = router.split(chunk, fill=True) if ring.shards > 1 else [(0, None, chunk)]
+            for shard, _, piece in pieces:
+                if shard == ring.shard:
+                    ring.append(piece)
+
+
+def _carry_counters(manifest: Manifest, ring: Ring) -> None:
+    state, spec, saved = ring.state, ring.spec, manifest.spec
+    names = ["stored", "sampled", "stale_updates", "rejected_writes"]
+    if (spec.view, spec.limit) == (saved.view, saved.limit):
+        names += ["made", "drawn"]
+    elif ratio := spec.limit.samples_per_insert:  # the old balance means nothing: start level
+        state.drawn = round(ratio * max(state.made - spec.limit.min_size / ring.shards, 0))
+    for name in names:
+        counts = [getattr(shard.counters, name) for shard in manifest.shards]
+        same = len(counts) == ring.shards
+        setattr(
+            state, name, counts[ring.shard] if same else share(sum(counts), ring.shard, ring.shards)
+        )

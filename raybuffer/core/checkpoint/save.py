@@ -1,0 +1,235 @@
+"""Writing a checkpoint: arrays into a new folder, and then the manifest that names it."""
+
+import contextlib
+import hashlib
+import json
+import os
+import secrets
+import shutil
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors.numpy
+
+from raybuffer.core.checkpoint.manifest import (
+    DATA_FOLDER,
+    FORMAT,
+    MANIFEST,
+    MAX_MANIFEST_BYTES,
+    Counters,
+    File,
+    Shard,
+    read_file,
+    seal,
+)
+from raybuffer.core.errors import CheckpointError
+from raybuffer.core.ring import Ring
+from raybuffer.core.spec import Queue, Spec, spec_to_json
+
+SEGMENT_BYTES = 8 << 20
+
+
+class Segment(NamedTuple):
+    """A file of consecutive rows. Rows never change, so a later checkpoint can share it."""
+
+    start: int  # the position of its first row
+    path: Path
+    file: File
+
+
+class Snapshot:
+    """One ring's rows as they were at one instant, written out while the ring goes on changing.
+
+    Only the flags and priorities are copied at once. The rows follow a segment at a time, oldest
+    first, and a write that would overwrite unsaved rows saves those first.
+    """
+
+    def __init__(self, ring: Ring, folder: Path, earlier: Sequence[Segment] = ()) -> None:
+        self._ring, self._folder = ring, folder
+        self._counters = Counters(**{k: getattr(ring.state, k) for k in Counters.model_fields})
+        self._generator = int(ring.rng[0])
+        self._slots = ring.held()
+        self._index = {"flags": np.empty(0, np.uint8)}
+        self._pending: deque[tuple[int, int, int]] = deque()  # position, and range within `_slots`
+        self._failure: OSError | None = None
+        self.segments: list[Segment] = []
+        if not len(self._slots):
+            return
+        table = ring.table
+        self._index["flags"] = ring.flags_of(self._slots)
+        if ring.priorities:
+            self._index["priorities"] = table.priorities[self._slots]
+        rows = max(SEGMENT_BYTES * ring.size // ring.nbytes, 1)
+        shared = 0 if isinstance(ring.spec.sampler, Queue) else self._share(earlier, rows)
+        starts = np.arange(shared, len(self._slots), rows)
+        positions = table.positions_of(self._slots[starts]).tolist()
+        self._pending.extend(
+            (p, s, s + rows) for p, s in zip(positions, starts.tolist(), strict=True)
+        )
+        table.before_overwrite = self.save_before
+
+    def _share(self, earlier: Sequence[Segment], full: int) -> int:
+        """Links the earlier segments that still hold live rows. Gives how many rows they cover."""
+        reached = tail = self._ring.state.tail
+        for segment in earlier:
+            stop = segment.start + segment.file.rows
+            if stop <= tail:
+                continue
+            # A short last segment is written again, or frequent saves would pile up tiny files.
+            if segment.start > reached or (
+                segment is earlier[-1] and segment.file.rows < full // 8
+            ):
+                break
+            path = self._folder / segment.file.name
+            try:
+                if segment.path.stat().st_size != segment.file.bytes:
+                    break
+                os.link(segment.path, path)
+            except OSError:
+                break
+            self.segments.append(segment._replace(path=path))
+            reached = stop
+        return reached - tail
+
+    def next_job(self) -> Callable[[], None] | None:
+        """Copies the next segment's rows. The job that writes them may run in any thread."""
+        if not self._pending or self._failure:
+            return None
+        position, start, stop = self._pending.popleft()
+        table, slots = self._ring.table, self._slots[start:stop]
+        records, refs, blobs = table.storage.pack(slots)
+        arrays = {"records": records, "refs": refs, "blobs": blobs}
+        arrays |= {"ids": table.ids[slots], "streams": table.streams[slots]}
+
+        def write() -> None:
+            try:
+                file = self._write(f"rows-{position}", arrays, len(slots))
+                self.segments.append(Segment(position, self._folder / file.name, file))
+            except OSError as error:  # it is the checkpoint that fails, never a user's write
+                self._failure = error
+
+        return write
+
+    def save_before(self, position: float) -> None:
+        while self._pending and self._pending[0][0] < position and (job := self.next_job()):
+            job()
+
+    def release(self) -> None:
+        if len(self._slots):
+            self._ring.table.before_overwrite = None
+
+    def finish(self) -> dict[str, Any]:
+        """The shard's entry for the manifest, once every job has run. Safe in any thread."""
+        with reporting(self._folder.parent):
+            if self._failure:
+                raise self._failure
+            self.segments.sort(key=lambda segment: segment.start)
+            index = self._write("index", self._index, len(self._slots))
+            files = [segment.file for segment in self.segments]
+            for file in (index, *files):
+                _sync(self._folder / file.name)
+        shard = Shard(
+            index=index, segments=files, counters=self._counters, generator=self._generator
+        )
+        return shard.model_dump()
+
+    def _write(self, stem: str, arrays: dict[str, np.ndarray], rows: int) -> File:
+        name, content = f"{self._ring.shard}-{stem}.safetensors", safetensors.numpy.save(arrays)
+        path = self._folder / name
+        path.unlink(missing_ok=True)  # a repeated call may find a link to another checkpoint's file
+        path.write_bytes(content)
+        digest = hashlib.sha256(content).hexdigest()
+        return File(name=name, bytes=len(content), sha256=digest, rows=rows)
+
+
+@contextlib.contextmanager
+def reporting(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(
+            f"Cannot write {error.filename or path}: {error.strerror}. "
+            f"Any earlier checkpoint there is unchanged."
+        ) from None
+
+
+@contextlib.contextmanager
+def draft(path: Path) -> Iterator[Path]:
+    """A new folder for the arrays of a checkpoint at `path`. It is removed if the block fails."""
+    with reporting(path):
+        existed = path.exists()
+        if existed and not _is_replaceable(path):
+            raise CheckpointError(
+                f"{path} holds something other than a checkpoint, which save() will not replace."
+            )
+        folder = path / f"data-{secrets.token_hex(8)}"
+        folder.mkdir(parents=True)
+    try:
+        yield folder
+    except BaseException:
+        if not _is_current(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+        if not existed:
+            with contextlib.suppress(OSError):
+                path.rmdir()
+        raise
+
+
+def commit(folder: Path, spec: Spec, shards: list[dict[str, Any]], service: str | None) -> None:
+    """Makes the arrays in a draft's folder the checkpoint, and removes those that they replace."""
+    path = folder.parent
+    body = {"created": time.time(), "service": service, "data": folder.name}
+    with reporting(path):
+        (folder / MANIFEST).write_bytes(seal(body | {"spec": spec_to_json(spec), "shards": shards}))
+        _sync(folder / MANIFEST)
+        _sync(folder)
+        os.replace(folder / MANIFEST, path / MANIFEST)
+        _sync(path)
+        for other in path.iterdir():
+            if DATA_FOLDER.fullmatch(other.name) and other != folder:
+                shutil.rmtree(other, ignore_errors=True)
+
+
+def save_ring(ring: Ring, path: str) -> None:
+    with draft(Path(path)) as folder:
+        snapshot = Snapshot(ring, folder)
+        try:
+            snapshot.save_before(np.inf)
+        finally:
+            snapshot.release()
+        commit(folder, ring.spec, [snapshot.finish()], None)
+
+
+def _is_replaceable(path: Path) -> bool:
+    """Whether a path is an empty directory, a checkpoint, or what an interrupted save left."""
+    if not path.is_dir():
+        return False
+    names = {entry.name for entry in path.iterdir()}
+    others = {name for name in names if not DATA_FOLDER.fullmatch(name)}
+    if not others or (others == {MANIFEST} and len(names) > 1):  # its manifest may be damaged
+        return True
+    return _manifest_entries(path).get("format") == FORMAT
+
+
+def _is_current(folder: Path) -> bool:
+    return _manifest_entries(folder.parent).get("data") == folder.name
+
+
+def _manifest_entries(path: Path) -> dict[str, Any]:
+    try:
+        entries = json.loads(read_file(path / MANIFEST, MAX_MANIFEST_BYTES))
+    except (CheckpointError, ValueError, RecursionError):
+        return {}
+    return entries if isinstance(entries, dict) else {}
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

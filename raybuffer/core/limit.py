@@ -1,0 +1,126 @@
+"""Who must wait. These are pure functions of counts, so one shard or many answer alike."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from raybuffer.core.errors import ConfigError
+from raybuffer.core.spec import Limit, Queue, Spec, Uniform, View, span
+
+
+class Census(NamedTuple):
+    """The counts of one shard, or the sum of several."""
+
+    size: int = 0
+    capacity: int = 0
+    drawable: int = 0  # samples of the spec's view
+    asked: int = 0  # samples of the view that the call asks for
+    mass: float = 0.0
+    made: int = 0  # samples made drawable since the last clear
+    drawn: int = 0
+    wanted: int = 0  # how many drawable samples a reader is waiting for
+
+
+def total(censuses: Iterable[Census]) -> Census:
+    columns = list(zip(*censuses, strict=True))
+    return Census(*map(sum, columns))._replace(wanted=max(columns[-1]))
+
+
+def slack_of(limit: Limit) -> float:
+    """By default, the credit of 64 rows or of a few batches, whichever is more."""
+    assert limit.samples_per_insert is not None
+    return max(64 * limit.samples_per_insert, 1024) if limit.slack is None else limit.slack
+
+
+def balance(limit: Limit, census: Census) -> float:
+    assert limit.samples_per_insert is not None
+    return limit.samples_per_insert * (census.made - limit.min_size) - census.drawn
+
+
+def takes_distinct(spec: Spec) -> bool:
+    return isinstance(spec.sampler, Queue) or spec.sampler == Uniform(replace=False)
+
+
+def check_batch_size(spec: Spec, n: int) -> None:
+    """Refuses a batch that no amount of waiting could fill."""
+    if n > spec.capacity and takes_distinct(spec):
+        raise ConfigError(
+            f"{spec.sampler} serves no row twice in a batch, "
+            f"so a capacity of {spec.capacity:,} cannot fill a batch of {n:,}."
+        )
+
+
+def lacking(spec: Spec, census: Census, n: int) -> int:
+    """How many more samples must become drawable before a batch of n can be drawn."""
+    distinct = n if takes_distinct(spec) else 1
+    return max(spec.limit.min_size - census.asked, distinct - census.asked, 0)
+
+
+def batches_allowed(spec: Spec, census: Census, n: int, most: int) -> int:
+    """How many batches of n may be drawn now. Each is admitted in turn, and may overshoot."""
+    if lacking(spec, census, n):
+        return 0
+    if isinstance(spec.sampler, Queue):
+        return min(most, (census.asked - max(n, spec.limit.min_size)) // n + 1)
+    if spec.limit.samples_per_insert is None:
+        return most
+    credit = balance(spec.limit, census) + slack_of(spec.limit)
+    return 0 if credit < 0 else int(min(most, credit // n + 1))
+
+
+def rows_allowed(limit: Limit, census: Census) -> int:
+    """How many rows a writer may add before it must ask again, under a ratio."""
+    assert limit.samples_per_insert is not None
+    slack = slack_of(limit)
+    credit = slack - balance(limit, census)
+    # Each writer is told the same, so no one is promised much of the credit.
+    allowed = 0 if credit < 0 else int(min(credit, slack / 2, 2**40) / limit.samples_per_insert) + 1
+    # Whatever the balance, holding writers back while readers lack rows would stop both sides.
+    return max(allowed, max(limit.min_size, census.wanted) - census.drawable)
+
+
+def queue_takes(spec: Spec, shard: Census, whole: Census, rows: int) -> bool:
+    """Whether a write fits a queue's shard. It may overshoot for a reader that lacks rows."""
+    if shard.size + rows <= shard.capacity:
+        return True
+    starved = whole.drawable < max(spec.limit.min_size, whole.wanted)
+    return starved and shard.size < shard.capacity and shard.size + rows <= 2 * shard.capacity
+
+
+def why_read_waits(spec: Spec, view: View, census: Census, n: int) -> str:
+    if not lacking(spec, census, n):
+        return (
+            f"The reader waits for writers: it is {-balance(spec.limit, census):,.0f} samples "
+            f"ahead of samples_per_insert={spec.limit.samples_per_insert:g}, "
+            f"and slack is {slack_of(spec.limit):,.0f}. Are the writers running?"
+        )
+    needed = census.asked + lacking(spec, census, n)
+    asker = "min_size asks for" if needed == spec.limit.min_size else f"a batch of {n:,} needs"
+    text = f"The reader waits for rows: {census.asked:,} of the {needed:,} samples that {asker}."
+    if census.size > census.asked and span(view) > 1:
+        text += (
+            f" {census.size - census.asked:,} of the {census.size:,} rows held start no sample of "
+            f"{span(view)} steps: each stream and episode holds back its last {span(view) - 1}."
+        )
+    if census.size >= census.capacity:
+        return f"{text} The buffer is full, so raise its capacity or use fewer streams."
+    return f"{text} Are the writers running?"
+
+
+def why_write_waits(spec: Spec, census: Census) -> str:
+    if isinstance(spec.sampler, Queue):
+        text = (
+            f"The writer waits for readers: the queue holds {census.size:,} rows "
+            f"of {census.capacity:,}."
+        )
+        if census.drawable < max(spec.limit.min_size, census.wanted):
+            return (
+                f"{text} They make only {census.drawable:,} samples, too few for a read, "
+                f"so raise its capacity or use fewer streams."
+            )
+    else:
+        text = (
+            f"The writer waits for readers: they are {balance(spec.limit, census):,.0f} samples "
+            f"behind samples_per_insert={spec.limit.samples_per_insert:g}, "
+            f"and slack is {slack_of(spec.limit):,.0f}."
+        )
+    return f"{text} Is the learner running?"

@@ -1,0 +1,151 @@
+"""Regions of bytes: private to this process, or in files that other processes can map."""
+
+import contextlib
+import errno
+import mmap
+import os
+import tempfile
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import psutil
+
+from raybuffer.core.errors import PlacementError, StorageFull
+from raybuffer.core.spec import Disk
+
+_MADV_COLLAPSE = 25  # Linux 6.1; Python has no name for it
+HUGE_PAGE = 2 << 20
+
+
+def size_text(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if nbytes < 1024:
+            return f"{nbytes:.4g} {unit}"
+        nbytes /= 1024
+    return f"{nbytes:,.1f} TiB"
+
+
+def machine_memory() -> int:
+    return psutil.virtual_memory().total
+
+
+class Region:
+    """Zeroed bytes that can grow. Memory is taken as it is touched, and disk space at once.
+
+    `expected` is the size to which it may grow without being moved or mapped again.
+    """
+
+    def __init__(
+        self, nbytes: int, file: Any = None, disk: Disk | None = None, expected: int = 0
+    ) -> None:
+        self.file, self._disk, self._expected = file, disk, expected
+        self.nbytes = 0
+        self.array = np.empty(0, np.uint8)
+        self._map: mmap.mmap | None = None
+        self.grow(max(nbytes, os.fstat(file.fileno()).st_size if file and not expected else 1))
+
+    def grow(self, nbytes: int) -> None:
+        if nbytes <= self.nbytes:
+            return
+        if self._disk:
+            self._reserve_disk(nbytes)
+        elif nbytes > machine_memory():
+            raise StorageFull(
+                f"The buffer needs {size_text(nbytes)}, but this machine has "
+                f"{size_text(machine_memory())} of memory. Lower the capacity, or use Disk(...)."
+            )
+        if nbytes > len(self.array):
+            self._remap(max(nbytes, 2 * len(self.array), self._expected))
+        self.nbytes = nbytes
+
+    def _reserve_disk(self, nbytes: int) -> None:
+        """Writing through a mapping of space that the disk lacks would end in SIGBUS."""
+        assert self._disk is not None
+        space = os.fstatvfs(self.file.fileno())
+        held = max(self.nbytes, os.fstat(self.file.fileno()).st_blocks * 512)
+        try:
+            if nbytes - held > space.f_bavail * space.f_frsize:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(self.file.fileno(), self.nbytes, nbytes - self.nbytes)
+        except OSError as error:
+            raise StorageFull(
+                f"The buffer needs {size_text(nbytes - held)} more in {self._disk.directory}, "
+                f"which has {size_text(space.f_bavail * space.f_frsize)} free ({error.strerror}). "
+                f"Nothing was stored."
+            ) from None
+
+    def _remap(self, nbytes: int) -> None:
+        try:
+            if self.file is None:
+                mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+                with contextlib.suppress(OSError, AttributeError):
+                    mapping.madvise(mmap.MADV_HUGEPAGE)
+            else:
+                nbytes = max(nbytes, os.fstat(self.file.fileno()).st_size)
+                os.ftruncate(self.file.fileno(), nbytes)
+                mapping = mmap.mmap(self.file.fileno(), nbytes)
+        except OSError as error:
+            raise StorageFull(f"Cannot map {size_text(nbytes)}: {error.strerror}.") from None
+        array = np.frombuffer(mapping, np.uint8)
+        if self.file is None:
+            array[: self.nbytes] = self.array[: self.nbytes]
+        self._map, self.array = mapping, array
+
+    def use_huge_pages(self, start: int, stop: int) -> None:
+        """Asks for huge pages under bytes that are in use, which makes random reads faster."""
+        start, stop = start // HUGE_PAGE * HUGE_PAGE, stop // HUGE_PAGE * HUGE_PAGE
+        if self._map is not None and self.file and not self._disk and stop > start:
+            with contextlib.suppress(OSError):
+                self._map.madvise(_MADV_COLLAPSE, start, stop - start)
+
+    def erase(self) -> None:
+        """Gives the bytes back, even if readers still map them. They then read zeros."""
+        if self._map is not None and self.file is not None:
+            try:
+                self._map.madvise(mmap.MADV_REMOVE)
+            except (OSError, AttributeError):
+                self.array[: min(self.nbytes, mmap.PAGESIZE)] = 0
+
+
+# Makes a region, given its name ("table" or "arena"), its size and its expected size.
+Memory = Callable[[str, int, int], Region]
+
+
+def private_memory(storage: str | Disk) -> Memory:
+    if not isinstance(storage, Disk):
+        return lambda name, nbytes, expected: Region(nbytes, expected=expected)
+    disk_file(storage).close()  # so that a bad directory is refused at once
+    return lambda name, nbytes, expected: Region(nbytes, disk_file(storage), storage, expected)
+
+
+def disk_file(disk: Disk) -> Any:
+    """A file without a name, which so cannot outlive the processes that hold it."""
+    directory = os.path.expanduser(disk.directory)
+    try:
+        os.makedirs(directory, exist_ok=True)
+        return tempfile.TemporaryFile(dir=directory, buffering=0)
+    except OSError as error:
+        raise PlacementError(f"Cannot keep rows in {directory}: {error.strerror}.") from None
+
+
+def map_read_only(path: str) -> np.ndarray:
+    with open(path, "rb") as file:
+        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+
+
+Shapes = Iterable[tuple[str, tuple[int, ...], Any]]
+
+
+def lay_out(shapes: Shapes) -> tuple[dict[str, tuple[Any, Any, int]], int]:
+    """Places named arrays one after another, each on a cache line. Also gives the total size."""
+    places, total = {}, 0
+    for name, shape, dtype in shapes:
+        places[name] = shape, dtype, total
+        total += -(-int(np.prod(shape, dtype=object)) * np.dtype(dtype).itemsize // 64) * 64
+    return places, total
+
+
+def carve(array: np.ndarray, places: dict[str, tuple[Any, Any, int]]) -> dict[str, np.ndarray]:
+    return {k: np.ndarray(shape, dtype, array, at) for k, (shape, dtype, at) in places.items()}

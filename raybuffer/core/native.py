@@ -1,0 +1,93 @@
+"""What the compiled kernels are built from: raw copies, a prefetch, a fence and a generator."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_BYTES = ir.IntType(8).as_pointer()
+_INT = ir.IntType(32)
+
+
+def kernel(function: Function) -> Function:
+    """Compiles on first use and caches the result on disk. Kernels check no bounds."""
+    return cast(Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+
+
+@intrinsic
+def _memcpy(_: Any, target: Any, source: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        pointers = [builder.inttoptr(value, _BYTES) for value in values[:2]]
+        cgutils.raw_memcpy(builder, pointers[0], pointers[1], values[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def _prefetch(_: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [_BYTES, _INT, _INT, _INT])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(values[0], _BYTES), _INT(0), _INT(3), _INT(1)])
+
+    return types.void(types.int64), generate
+
+
+@intrinsic
+def _fence(_: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), generate
+
+
+# Numba supplies an intrinsic's first argument, which a type checker cannot know.
+memcpy: Any = _memcpy
+prefetch: Any = _prefetch
+fence: Any = _fence
+
+
+@kernel
+def address(array: np.ndarray) -> Any:
+    return np.int64(array.ctypes.data)
+
+
+@kernel
+def publish(words: np.ndarray, index: int, value: int) -> None:
+    """Stores a word that other processes see before anything written after it."""
+    words[index] = value
+    fence()
+
+
+@kernel
+def observe(words: np.ndarray, index: int) -> int:
+    """Loads a word only after everything read before it."""
+    fence()
+    return words[index]
+
+
+def generator(seed: int | None, *stream: int) -> np.ndarray:
+    """The state of a SplitMix64 generator: one word, so it is trivial to save."""
+    return np.random.SeedSequence(seed, spawn_key=stream).generate_state(1, np.uint64)
+
+
+@kernel
+def uniform(state: np.ndarray) -> Any:
+    """The generator's next number in [0, 1)."""
+    state[0] += np.uint64(0x9E3779B97F4A7C15)
+    bits = state[0]
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    bits ^= bits >> np.uint64(31)
+    return np.int64(bits >> np.uint64(11)) * 2.0**-53
+
+
+@kernel
+def below(state: np.ndarray, bound: int) -> int:
+    return min(int(uniform(state) * bound), bound - 1)

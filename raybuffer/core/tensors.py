@@ -1,0 +1,50 @@
+"""The small bridge between NumPy and torch."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from raybuffer.core.checks import shown
+from raybuffer.core.errors import ConfigError
+from raybuffer.core.field import BFLOAT16
+
+
+@lru_cache
+def torch_dtype(dtype: np.dtype) -> torch.dtype:
+    return getattr(torch, dtype.name)
+
+
+def as_tensor(array: np.ndarray) -> torch.Tensor:
+    """Shares the array's memory where torch can, and copies it where that is read-only."""
+    if not array.flags.writeable or min(array.strides, default=0) < 0:
+        array = array.copy()
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def parse_device(device: Any) -> torch.device:
+    try:
+        return torch.device(device)
+    except (RuntimeError, TypeError, ValueError):
+        raise ConfigError(f"device must name a torch device, not {shown(device)}.") from None
+
+
+def usable_device(device: Any) -> torch.device:
+    """The device, if this process has it."""
+    found = parse_device(device)
+    if found.type == "cuda" and (found.index or 0) >= torch.cuda.device_count():
+        raise ConfigError(
+            f'"{found}" needs a CUDA GPU, but this process sees {torch.cuda.device_count()} '
+            f"(torch {torch.__version__})."
+        )
+    return found
+
+
+def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Host to GPU goes through pinned memory, so that the caller need not wait for the copy."""
+    if device.type == "cuda" and tensor.device.type == "cpu":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

@@ -1,0 +1,363 @@
+"""The verbs that a Buffer and a Handle share: their contracts, and the checks of their arguments."""
+
+import hashlib
+import numbers
+import sys
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from raybuffer.core import checks
+from raybuffer.core.batches import Batches
+from raybuffer.core.convert import to_ids, to_priorities
+from raybuffer.core.encode import encode
+from raybuffer.core.epochs import Epochs
+from raybuffer.core.errors import ConfigError, SchemaError
+from raybuffer.core.field import Schema
+from raybuffer.core.infer import infer_schema
+from raybuffer.core.layout import Layout, layout_of
+from raybuffer.core.limit import check_batch_size
+from raybuffer.core.packed import CUT, ENDED, Chunk
+from raybuffer.core.reads import MAX_BATCH, Delivery, Fetch
+from raybuffer.core.spec import (
+    NStep,
+    Prioritized,
+    Queue,
+    Spec,
+    View,
+    field_names,
+    serves_tails,
+    span,
+    view_for_call,
+    with_layout,
+)
+from raybuffer.core.validate import many_values
+from raybuffer.core.writer import MAX_STREAMS, Writer
+
+Checked = TypeVar("Checked")
+
+_ONE_PIECE = np.zeros(1, np.int64)  # the stream of a store that names none; it is cut each time
+
+
+def resolve(result: Any) -> Any:
+    """The value of what a Buffer or a Handle returned."""
+    ray = sys.modules.get("ray")
+    return ray.get(result) if ray is not None and isinstance(result, ray.ObjectRef) else result
+
+
+class Verbs(ABC):
+    """On a Buffer the verbs give values. On a Handle, those marked *ref* give a `ray.ObjectRef`."""
+
+    _spec: Spec
+    _layout: Layout | None
+    _shards = 1
+    _stream_salt = b""
+    _keeps_tensors = False
+    _epoch_seeds: np.random.Generator | None = None
+
+    @property
+    def spec(self) -> Spec:
+        """The description, with the schema once there is one."""
+        return self._spec if self._layout is not None else self._current_spec()
+
+    def store(
+        self, rows: Any, priorities: Any = None, *, stream: Any = None, timeout: float | None = None
+    ) -> Any:
+        """*ref*: Stores rows, whole or not at all, and gives their ids.
+
+        `rows` is a dict or a TensorDict whose fields share one leading axis. They are one finished
+        piece of trajectory, unless `stream` (a string or an integer) names one to continue.
+        """
+        timeout = checks.seconds("timeout", timeout)
+        return self._write(self._chunk(rows, priorities, stream), timeout, want_ids=True)
+
+    def sample(
+        self,
+        n: int,
+        *,
+        beta: float | None = None,
+        view: View | None = None,
+        device: Any = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """*ref*: A Batch of n samples. A handle waits for them, and a Buffer raises NotReady."""
+        return self._sample(n, beta=beta, view=view, device=device, timeout=timeout)
+
+    def get(self, ids: Any, fields: Any = None, *, device: Any = None) -> Any:
+        """*ref*: A Batch of these rows as stored, in this order. An evicted id raises KeyError."""
+        return self._get(ids, fields, device=device)
+
+    def ids(self) -> Any:
+        """*ref*: The ids of the rows held, oldest first within each shard."""
+        return self._ids(drawable=False)
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """Takes effect before the next draw. Evicted ids are ignored, and counted."""
+        ids = to_ids(ids)
+        priorities = to_priorities(priorities, ids.shape)
+        if self._takes_priorities():
+            self._update(ids, priorities)
+
+    def epochs(
+        self,
+        batch_size: int,
+        n_epochs: int = 1,
+        *,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        ids: Any = None,
+        seed: int | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        device: Any = None,
+    ) -> Epochs:
+        """*refs*: Batches over the samples that are drawable now, or over `ids`.
+
+        A row that is evicted meanwhile is left out and counted in `batch.evicted`. Ranks that share
+        `ids` and `seed` get disjoint samples and equally many batches.
+        """
+        world_size = checks.whole("world_size", world_size)
+        rank = checks.whole("rank", rank, 0, world_size - 1)
+        seed = None if seed is None else checks.whole("seed", seed, 0, 2**64 - 1)
+        if not checks.flag("shuffle", shuffle):
+            seed = None
+        elif seed is None:
+            if world_size > 1:
+                raise ConfigError("Ranks that shuffle need the same seed, or their rows overlap.")
+            self._epoch_seeds = self._epoch_seeds or np.random.default_rng(self._spec.seed)
+            seed = int(self._epoch_seeds.integers(2**63))
+        order = seed, checks.flag("drop_last", drop_last), rank, world_size
+        return self._epochs(batch_size, n_epochs, device=device, ids=ids, order=order)
+
+    def batches(
+        self,
+        n: int,
+        *,
+        prefetch: int | None = None,
+        device: Any = None,
+        timeout: float | None = None,
+    ) -> Batches:
+        """An endless iterator of ready batches: the fast way to read.
+
+        At most `prefetch` batches are drawn ahead. By default that follows the reader's pace.
+        """
+        n = self._batch_size(n, self._spec.view)
+        prefetch = None if prefetch is None else checks.whole("prefetch", prefetch, 0)
+        timeout = checks.seconds("timeout", timeout)
+        return self._batches(n, prefetch, self._device(device), timeout)
+
+    def writer(self, streams: int | None = None, timeout: float | None = None) -> Writer:
+        """A Writer for one environment, or for `streams` of them. `timeout` bounds each wait."""
+        streams = None if streams is None else checks.whole("streams", streams, 1, MAX_STREAMS)
+        return self._writer(streams, checks.seconds("timeout", timeout))
+
+    @abstractmethod
+    def stats(self) -> Any:
+        """*ref*: The buffer's `Stats`."""
+
+    @abstractmethod
+    def save(self, path: Any) -> Any:
+        """*ref*: Writes a checkpoint atomically. It replaces an older one there, and nothing else."""
+
+    @abstractmethod
+    def clear(self) -> Any:
+        """*ref*: Drops every row. Ids are not reused."""
+
+    def __len__(self) -> int:
+        return resolve(self.stats()).size
+
+    def __bool__(self) -> bool:
+        return True  # or `if replay:` would block, and be false while it is empty
+
+    # What the kinds and the integrations build on. `finish` turns a Batch into the result.
+
+    def _append(self, rows: Any, *, stream: Any = None) -> Any:
+        """As `store`, but the result is None."""
+        return self._write(self._chunk(rows, None, stream), None, want_ids=False)
+
+    def _sample(
+        self,
+        n: int,
+        *,
+        beta: float | None = None,
+        view: View | None = None,
+        device: Any = None,
+        timeout: float | None = None,
+        finish: Any = None,
+        slots: bool = False,
+    ) -> Any:
+        view = view_for_call(self._spec, view)
+        beta = self._beta() if beta is None else checks.real("beta", beta)
+        delivery = Delivery(beta, self._device(device), None, finish, slots)
+        return self._draw(
+            self._batch_size(n, view), view, checks.seconds("timeout", timeout), delivery
+        )
+
+    def _get(self, ids: Any, fields: Any = None, *, device: Any = None, finish: Any = None) -> Any:
+        return self._fetch(Fetch(to_ids(ids)), self._delivery(fields, device, finish))
+
+    def _get_slots(
+        self, slots: Any, fields: Any = None, *, device: Any = None, finish: Any = None
+    ) -> Any:
+        """Rows by their place in a plain ring. None gives all: in `ids()` order, if sharded."""
+        if slots is not None and self._shards > 1:
+            raise ConfigError("Slots mean nothing across shards. Use ids() and get().")
+        request = Fetch(None if slots is None else to_ids(slots), by_slot=self._shards == 1)
+        return self._fetch(request, self._delivery(fields, device, finish)._replace(slots=True))
+
+    def _epochs(
+        self,
+        batch_size: int,
+        n_epochs: int = 1,
+        *,
+        device: Any = None,
+        finish: Any = None,
+        ids: Any = None,
+        order: tuple[int | None, bool, int, int] = (None, False, 0, 1),
+    ) -> Epochs:
+        sizes = checks.whole("batch_size", batch_size), checks.whole("n_epochs", n_epochs, 0)
+        read = partial(self._fetch_samples, self._delivery(None, device, finish))
+        chosen = resolve(self._ids(drawable=True)) if ids is None else ids
+        return Epochs(read, to_ids(chosen), *sizes, *order)
+
+    def _declare(self, schema: Schema) -> None:
+        """Offers a schema, which the buffer takes if it has none yet."""
+        if self._current_spec().schema is None:
+            self._agree(layout_of(schema))
+
+    @abstractmethod
+    def _current_spec(self) -> Spec:
+        """Brings `_spec` and `_layout` up to date."""
+
+    @abstractmethod
+    def _written(self) -> int:
+        """The rows written since the last clear."""
+
+    @abstractmethod
+    def _reset(self, spec: Spec) -> Any:
+        """Starts again with another spec, on the same storage. Only the ids carry on."""
+
+    @abstractmethod
+    def _restore(self, path: Any) -> Any:
+        """Takes a checkpoint's rows, spec and counters in place of its own."""
+
+    # What a Buffer and a Handle each do in their own way.
+
+    @abstractmethod
+    def _agree(self, layout: Layout) -> None:
+        """Takes this layout, unless another writer was first with its own."""
+
+    @abstractmethod
+    def _write(self, chunk: Chunk, timeout: float | None, want_ids: bool) -> Any: ...
+
+    @abstractmethod
+    def _update(self, ids: np.ndarray, priorities: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def _draw(self, n: int, view: View, timeout: float | None, delivery: Delivery) -> Any: ...
+
+    @abstractmethod
+    def _fetch(self, request: Fetch, delivery: Delivery) -> Any: ...
+
+    @abstractmethod
+    def _ids(self, drawable: bool) -> Any: ...
+
+    @abstractmethod
+    def _batches(
+        self, n: int, prefetch: int | None, device: str | None, timeout: float | None
+    ) -> Batches: ...
+
+    @abstractmethod
+    def _writer(self, streams: int | None, timeout: float | None) -> Writer: ...
+
+    @abstractmethod
+    def _device(self, device: Any) -> str | None: ...
+
+    # Checks
+
+    def _fit(
+        self, rows: Any, axes: int, check: Callable[[Layout], Checked]
+    ) -> tuple[Layout, Checked]:
+        """Runs a check of the rows against the layout. The first rows to pass set the schema."""
+        if (known := self._layout) is not None:
+            try:
+                return known, check(known)
+            except SchemaError:
+                self._current_spec()  # another copy of a handle may have reset the buffer
+                if self._layout is known:
+                    raise
+        else:
+            self._current_spec()
+        if self._layout is None:
+            summed = self._spec.view.sums if isinstance(self._spec.view, NStep) else ()
+            inferred = layout_of(infer_schema(rows, axes, summed))
+            with_layout(self._spec, inferred)
+            checked = check(inferred)
+            self._agree(inferred)
+            if self._layout is inferred:
+                return inferred, checked
+        assert self._layout is not None
+        return self._layout, check(self._layout)
+
+    def _chunk(self, rows: Any, priorities: Any, stream: Any) -> Chunk:
+        keys = _ONE_PIECE if stream is None else self._stream_key(stream)
+
+        def check(layout: Layout) -> tuple[int, list[Any], np.ndarray | None]:
+            (n,), values = many_values(layout, rows, 1, self._keeps_tensors)
+            if isinstance(self._spec.sampler, Queue) and n > self._spec.capacity:
+                raise SchemaError(
+                    f"{n:,} rows can never fit a queue of {self._spec.capacity:,}. "
+                    f"Nothing was stored."
+                )
+            return n, values, None if priorities is None else to_priorities(priorities, (n,))
+
+        layout, (n, values, given) = self._fit(rows, 1, check)
+        if given is not None and not self._takes_priorities():
+            given = None
+        chunk = encode(layout, values, keys, np.zeros(n, np.int32), given)
+        if stream is None and n:
+            view = self._spec.view
+            if n < span(view) and not (serves_tails(view) and chunk.flags[-1] & ENDED):
+                warnings.warn(
+                    f"store() got a piece shorter than {view}, and each call is a trajectory of "
+                    f"its own. To continue one over calls, use writer() or pass stream=.",
+                    stacklevel=3,
+                )
+            chunk.flags[-1] |= CUT
+        return chunk
+
+    def _stream_key(self, stream: Any) -> np.ndarray:
+        """Named streams have negative keys, and writers' streams positive ones."""
+        if not isinstance(stream, str | numbers.Integral):
+            raise ConfigError(f"stream must be a string or an integer, not {checks.shown(stream)}.")
+        name = repr(str(stream) if isinstance(stream, str) else int(stream)).encode()
+        digest = hashlib.blake2b(name, digest_size=8, salt=self._stream_salt).digest()
+        return np.array([-1 - (int.from_bytes(digest, "little") >> 1)])
+
+    def _takes_priorities(self) -> bool:
+        if isinstance(self._spec.sampler, Prioritized):
+            return True
+        warnings.warn(
+            f"Priorities have no effect under {self._spec.sampler}. Use sampler=Prioritized().",
+            stacklevel=3,
+        )
+        return False
+
+    def _beta(self) -> float:
+        return self._spec.sampler.beta if isinstance(self._spec.sampler, Prioritized) else 0.0
+
+    def _batch_size(self, n: Any, view: View) -> int:
+        n = checks.whole("n", n, 1, MAX_BATCH // span(view))
+        check_batch_size(self._spec, n)
+        return n
+
+    def _delivery(self, fields: Any, device: Any, finish: Any) -> Delivery:
+        names = None if fields is None else field_names("fields", fields)
+        return Delivery(None, self._device(device), names, finish)
+
+    def _fetch_samples(self, delivery: Delivery, ids: np.ndarray) -> Any:
+        return self._fetch(Fetch(ids, as_samples=True), delivery)
