@@ -1,0 +1,72 @@
+"""One step, in the loose forms that the kinds accept, brought to the form of a row."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from raybuffer.core.convert import field_array, is_group
+from raybuffer.core.field import MAX_DEPTH, Key, Schema, flatten, nest
+
+Step = Any  # a dict or a TensorDict of one row's fields
+Shapes = dict[str, Any] | None  # a schema with each Field's shape in its place
+
+# Below this, sharing saves little, and costs a comparison a write and an indirection a read.
+LARGE_BYTES = 4096
+
+
+def shapes_of(schema: Schema | None) -> Shapes:
+    if schema is None:
+        return None
+    return nest({key: field.shape for key, field in flatten(schema).items()})
+
+
+def following(schema: Any, name: str) -> Any:
+    """The schema of the next value of `name`, whose large parts are not stored twice."""
+    fields = flatten({name: schema})
+    for key, field in fields.items():
+        if np.prod(field.shape) * field.dtype.itemsize >= LARGE_BYTES:
+            fields[key] = dataclasses.replace(field, next_of=key)
+    return nest(fields)[name]
+
+
+def fit(step: Step, shapes: Shapes, prefix: Key = ()) -> Step:
+    """Drops a leading axis of 1, and shapes single numbers. What else is wrong, the buffer says."""
+    if shapes is None:
+        return step
+    if isinstance(step, tuple):  # a value of a Tuple space
+        step = {str(index): part for index, part in enumerate(step)}
+    elif type(step) is not dict and not is_group(step):
+        return step
+    fitted = {}
+    for name, value in step.items():
+        shape = shapes.get(name)
+        if type(shape) is dict:
+            value = fit(value, shape, (*prefix, name))
+        elif shape is not None and getattr(value, "shape", None) != shape:
+            value = _reshaped((*prefix, name), value, shape)
+        fitted[name] = value
+    return fitted
+
+
+def _reshaped(key: Key, value: Any, shape: tuple[int, ...]) -> Any:
+    if not shape and type(value) in (float, int, bool):
+        return value
+    array = field_array(key, value)
+    if array.shape == (1, *shape) or (array.size == 1 and shape in ((), (1,))):
+        return array.reshape(shape)
+    return array
+
+
+def as_rows(step: Step) -> Step:
+    """A step as a batch of one row."""
+    if not is_group(step):
+        return step
+    return _with_leading_axis(step, ())
+
+
+def _with_leading_axis(value: Any, key: Key) -> Any:
+    if is_group(value) and len(key) < MAX_DEPTH:
+        return {name: _with_leading_axis(part, (*key, name)) for name, part in value.items()}
+    # A Python number stays one, for its dtype is the buffer's to choose.
+    return value[None] if getattr(value, "ndim", None) is not None else [value]
