@@ -1,0 +1,150 @@
+"""The commands that need no cluster: plan, inspect and import."""
+
+import dataclasses
+from datetime import UTC, datetime
+
+import click
+from rich.table import Table
+
+import raybuffer as rb
+from raybuffer.cli import display
+from raybuffer.cli.display import counted, json_option, plain, working
+from raybuffer.core.field import flatten, label
+from raybuffer.core.layout import layout_of
+from raybuffer.core.memory import size_text
+from raybuffer.core.spec import spec_to_json
+
+
+@click.command()
+@click.argument("config")
+@json_option
+def plan(config: str, as_json: bool) -> None:
+    """Check a config, and show what it will need.
+
+    Starts nothing. The sizes are those of the full buffer.
+    """
+    loaded = rb.load_config(config)
+    spec, placement = loaded.spec, loaded.placement
+    needs = None if spec.schema is None else rb.footprint(spec)
+    if as_json:
+        sizes = dataclasses.asdict(needs) if needs else None
+        display.show_json({"name": loaded.name, "shards": placement.shards, "bytes": sizes})
+        return
+    on_disk = isinstance(spec.storage, rb.Disk)
+    place = "disk" if on_disk else "memory" if spec.storage == "cpu" else "GPU memory"
+    amounts = {"CPU": placement.cpus, "GPU": placement.gpus, **(placement.resources or {})}
+    each = [f"{amount:g} {resource}" for resource, amount in amounts.items() if amount]
+    total = str(needs or "not known: the config has no schema")
+    if needs and spec.schema:
+        each.insert(0, f"{size_text(needs.expected / placement.shards)} of {place}")
+        if any(None in field.shape for field in flatten(spec.schema).values()):
+            bound = f"up to {size_text(needs.most)} in all" if needs.most else "without bound"
+            total = f"{size_text(needs.expected)} and the fields whose size varies, {bound}"
+    rows = [
+        *_described(spec),
+        (place, total),
+        ("shards", f"{placement.shards} ({placement.strategy})"),
+        ("each shard", ", ".join(each) or "reserves nothing that is known yet"),
+    ]
+    display.show(display.table(rows), *_fields(spec))
+
+
+@click.command()
+@click.argument("directory", metavar="DIR")
+@click.option("--verify", is_flag=True, help="Also read every row, and check the checksums.")
+@json_option
+def inspect(directory: str, verify: bool, as_json: bool) -> None:
+    """Describe a checkpoint.
+
+    DIR is a checkpoint, or a directory of periodic ones, of which the newest is described.
+    """
+    from raybuffer.core.checkpoint.manifest import read_manifest
+    from raybuffer.core.checkpoint.segments import read_chunks
+
+    manifest = read_manifest(directory)
+    if verify and manifest.spec.schema:
+        layout = layout_of(manifest.spec.schema)
+        with working(f"Reading {size_text(manifest.bytes)}"):
+            for index, shard in enumerate(manifest.shards):
+                for _ in read_chunks(manifest, index, layout, shard.rows):
+                    pass  # reading a chunk checks it
+    facts = {
+        "path": str(manifest.path),
+        "created": datetime.fromtimestamp(manifest.created, UTC).isoformat(timespec="seconds"),
+        "version": manifest.version,
+        "rows": manifest.rows,
+        "bytes": manifest.bytes,
+        "shards": len(manifest.shards),
+        "verified": verify,
+    }
+    if as_json:
+        display.show_json(facts | {"spec": spec_to_json(manifest.spec)})
+        return
+    facts |= {"bytes": size_text(manifest.bytes), "verified": "yes" if verify else "manifest only"}
+    rows = [*facts.items(), *_described(manifest.spec)]
+    display.show(display.table(rows), *_fields(manifest.spec))
+
+
+@click.command("import")
+@click.argument("source")
+@click.argument("directory", metavar="DIR")
+@click.option(
+    "--config",
+    metavar="CONFIG",
+    help="Describes the checkpoint's buffer. With disk storage, the dataset may exceed memory.  "
+    "[default: one that just fits the rows]",
+)
+@click.option(
+    "--extra", "extras", metavar="NAME", multiple=True, help="Also keep this field. Repeatable."
+)
+@click.option(
+    "--max-episode-steps",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Where episodes are truncated, for a file without timeouts.",
+)
+@click.option("--quiet", is_flag=True, help="Show no progress bar.")
+def import_(
+    source: str,
+    directory: str,
+    config: str | None,
+    extras: tuple[str, ...],
+    max_episode_steps: int | None,
+    quiet: bool,
+) -> None:
+    """Turn an offline dataset into a checkpoint.
+
+    SOURCE is a Minari dataset (its directory, or the id of one on this machine) or a D4RL-style
+    .hdf5 or .npz file. `raybuffer serve CONFIG --restore DIR` then serves it.
+    """
+    spec = None if config is None else rb.load_config(config).spec
+    from raybuffer.integrations.offline import import_dataset
+
+    rows = import_dataset(
+        source,
+        directory,
+        progress=not quiet,
+        spec=spec,
+        extras=extras,
+        max_episode_steps=max_episode_steps,
+    )
+    click.echo(f"Imported {counted(rows, 'row')} into {plain(directory)}.")
+
+
+def _described(spec: rb.Spec) -> list[tuple[str, object]]:
+    return [(name, getattr(spec, name)) for name in ("capacity", "view", "sampler", "limit")]
+
+
+def _fields(spec: rb.Spec) -> list[Table]:
+    if spec.schema is None:
+        return []
+    rows = [
+        (label(key), list(field.shape), field.dtype.name, _options(field))
+        for key, field in flatten(spec.schema).items()
+    ]
+    return [display.table(rows, ("FIELD", "SHAPE", "DTYPE", ""))]
+
+
+def _options(field: rb.Field) -> str:
+    names = (each.name for each in dataclasses.fields(field) if each.kw_only)
+    return " ".join(f"{name}={value}" for name in names if (value := getattr(field, name)))

@@ -1,0 +1,51 @@
+"""Made-up steps that fit a schema, for `raybuffer bench`."""
+
+from typing import Any
+
+import numpy as np
+
+from raybuffer.core.field import Field, Key, Schema, nest
+from raybuffer.core.layout import layout_of
+
+VARYING_SIZE = 16  # the largest size that an axis marked None gets
+
+# For a config without a schema: a MuJoCo-sized step.
+DEFAULT_SCHEMA = {
+    "obs": Field((17,), "float32"),
+    "action": Field((6,), "float32"),
+    "reward": Field((), "float32"),
+    "next_obs": Field((17,), "float32"),
+    "terminated": Field((), "bool"),
+    "truncated": Field((), "bool"),
+}
+
+
+def loop_of_steps(schema: Schema, steps: int, seed: int) -> dict[str, Any]:
+    """Random steps whose last leads into the first: written over and over, one endless episode.
+
+    Stacked frames and next observations overlap as real ones do, so they take as little room.
+    """
+    layout, random = layout_of(schema), np.random.default_rng(seed)
+    flags = {column.key for column in layout.roles.values()}
+    values: dict[Key, Any] = {}
+
+    def noise(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        return random.integers(0, 2 if dtype.kind == "b" else 128, shape, np.uint8).astype(dtype)
+
+    for column in layout.columns:
+        shape, dtype = column.shape, column.dtype
+        if column.key in flags:
+            values[column.key] = np.zeros((steps, *shape), dtype)
+        elif column.axes:
+            sizes = random.integers(1, VARYING_SIZE + 1, steps)
+            shapes = [tuple(size if n is None else n for n in shape) for size in sizes]
+            values[column.key] = [noise(each, dtype) for each in shapes]
+        elif column.parts > 1:
+            frames = noise((steps, shape[0] // column.parts, *shape[1:]), dtype)
+            stack = [np.roll(frames, -shift, 0) for shift in range(column.parts)]
+            values[column.key] = np.concatenate(stack, 1)
+        else:
+            values[column.key] = noise((steps, *shape), dtype)
+    for follower, leader in layout.follows.items():
+        values[follower] = np.roll(values[leader], -1, 0)
+    return nest(values)

@@ -1,0 +1,108 @@
+import dataclasses
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import raybuffer as rb
+from raybuffer.cli import commands
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    buffer = rb.Buffer(rb.Spec(50, sampler=rb.Prioritized()))
+    buffer.store({"obs": {"[bold]arm\x1b": np.ones((20, 3), np.float16)}})
+    buffer.save(tmp_path / "saved")
+    return tmp_path / "saved"
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    steps = np.arange(12, dtype=np.float32)
+    np.savez(
+        tmp_path / "steps.npz",
+        observations=steps[:, None],
+        next_observations=steps[:, None] + 1,
+        actions=steps[:, None],
+        rewards=steps,
+        terminals=np.zeros(12, bool),
+        costs=-steps,
+    )
+    return tmp_path / "steps.npz"
+
+
+def test_help_lists_every_command_and_loads_neither_ray_nor_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "raybuffer", "--help"]
+    shown = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert [name for name in commands.commands if f"\n  {name} " not in shown.stdout] == []
+    imported = {line.split("|")[-1].strip() for line in shown.stderr.splitlines()}
+    assert "click" in imported and not {"ray", "torch"} & imported
+
+
+def test_every_option_is_explained():
+    options = [each for command in commands.commands.values() for each in command.params]
+    assert [o.name for o in options if o.param_type_name == "option" and not o.help] == []
+
+
+@pytest.mark.parametrize("file", sorted(CONFIGS.glob("*.yaml")), ids=lambda file: file.stem)
+def test_plan_gives_the_footprint_of_a_shipped_config(run, file):
+    spec = rb.load_config(file).spec
+    needs = spec.schema and dataclasses.asdict(rb.footprint(spec))
+    assert json.loads(run("plan", file, "--json").stdout)["bytes"] == needs
+    assert f"{spec.capacity:,}" in run("plan", file).stdout
+
+
+def test_plan_shows_that_atari_fits_in_seven_gibibytes(run):
+    assert "about 6.7" in run("plan", CONFIGS / "atari.yaml").stdout
+
+
+def test_plan_does_not_pass_off_a_part_as_the_whole_when_sizes_vary(run, config):
+    file = config("capacity: 10\nschema: {x: {shape: [null], dtype: uint8}}")
+    assert "the fields whose size varies, without bound" in run("plan", file).stdout
+
+
+@pytest.mark.parametrize("command", ["plan", "serve", "bench"])
+def test_a_mistake_in_a_config_is_one_line_and_starts_nothing(run, config, command):
+    said = run(command, config("capacty: 5"), status=1).stderr
+    assert said.endswith('line 1: capacty: is not a key here. Did you mean "capacity"?\n')
+    assert said.count("\n") == 1
+
+
+def test_inspect_describes_a_checkpoint_and_shows_names_as_they_are(run, checkpoint):
+    facts = json.loads(run("inspect", checkpoint, "--json", "--verify").stdout)
+    assert (facts["rows"], facts["shards"], facts["spec"]["capacity"]) == (20, 1, 50)
+    shown = run("inspect", checkpoint).stdout
+    assert "obs/[bold]arm\\x1b" in shown and "float16" in shown and "Prioritized" in shown
+
+
+def test_inspect_finds_damage_when_asked_to_verify(run, checkpoint):
+    file = max(checkpoint.rglob("*.safetensors"), key=lambda file: file.stat().st_size)
+    file.write_bytes(file.read_bytes()[:-1] + b"?")
+    run("inspect", checkpoint)
+    assert file.name in run("inspect", checkpoint, "--verify", status=1).stderr
+
+
+def test_inspect_says_when_a_directory_is_no_checkpoint(run, tmp_path):
+    assert "is no checkpoint" in run("inspect", tmp_path, status=1).stderr
+
+
+def test_import_makes_a_checkpoint_with_the_options_given(run, config, dataset, tmp_path):
+    options = "--config", config("capacity: 99"), "--extra", "costs", "--max-episode-steps", 4
+    assert "Imported 12 rows" in run("import", dataset, tmp_path / "out", *options).stdout
+    buffer = rb.Buffer.load(tmp_path / "out")
+    rows = buffer.get(buffer.ids())
+    assert buffer.spec.capacity == 99
+    assert rows["costs"].tolist() == [-step for step in range(12)]
+    assert rows["truncated"].nonzero().flatten().tolist() == [3, 7, 11]
+
+
+def test_import_of_something_else_names_it_and_writes_nothing(run, config, tmp_path):
+    assert (
+        "notes.npz" in run("import", config("hi", "notes.npz"), tmp_path / "out", status=1).stderr
+    )
+    assert not (tmp_path / "out").exists()
