@@ -74,6 +74,7 @@ REFUSED = [
     ("min_size", lambda: Spec(8, view=Window(4), sampler=Queue(), limit=Limit(min_size=3))),
     ("min_size", lambda: Spec(80, {"obs": IMAGE}, limit=Limit(min_size=50), max_bytes=320)),
     ("Queue", lambda: Spec(8, sampler=Queue(), limit=Limit(samples_per_insert=2))),
+    ("Queue", lambda: Spec(8, sampler=Queue(), max_bytes=1000)),
     ("schema", lambda: Spec(8, {})),
     ("schema", lambda: Spec(8, SCALAR)),
     ("obs", lambda: Spec(8, {"obs": (3,)})),

@@ -1,0 +1,51 @@
+import dataclasses
+
+import pytest
+
+pytest.register_assert_rewrite("tests.contract.histories", "tests.contract.rows", "tests.model")
+
+import raybuffer as rb  # noqa: E402
+from tests.contract.holders import EVERY, HOLDERS, Resolved, as_parameters  # noqa: E402
+
+
+class Maker:
+    """Makes buffers that are held in one way. A new one may end the service of the last."""
+
+    def __init__(self, holder, request):
+        self.holder = holder
+        self.shards = holder.shards or 1
+        self.is_handle = holder.shards is not None
+        self._request = request
+
+    def __call__(self, capacity=64, schema=None, **arguments):
+        spec = rb.Spec(capacity, schema, storage=self._storage(), **{"seed": 0} | arguments)
+        return self._pooled(spec) if self.is_handle else Resolved(rb.Buffer(spec))
+
+    def restore(self, path, spec, **changes):
+        """Reads the checkpoint of a buffer that had this spec."""
+        changes["storage"] = self._storage()
+        if self.is_handle:
+            return self._pooled(dataclasses.replace(spec, **changes), restore=path)
+        return Resolved(rb.Buffer.load(path, **changes))
+
+    def _pooled(self, spec, **arguments):
+        return Resolved(self._request.getfixturevalue("pooled")(spec, self.shards, **arguments))
+
+    def _storage(self):
+        if self.holder.storage == "disk":
+            return rb.Disk(self._request.getfixturevalue("tmp_path_factory").mktemp("rows"))
+        return self.holder.storage
+
+
+@pytest.fixture(params=as_parameters(EVERY))
+def make(request, monkeypatch):
+    """Runs a test once for each way of holding a buffer, unless `held_by` narrows them."""
+    holder = HOLDERS[request.param]
+    monkeypatch.setenv("RAYBUFFER_SHARED_MEMORY", str(int(holder.shared_memory)))
+    return Maker(holder, request)
+
+
+@pytest.fixture
+def make_as(request):
+    """A second way of holding a buffer, by name, for tests that move rows between two."""
+    return lambda name: Maker(HOLDERS[name], request)

@@ -1,0 +1,73 @@
+"""The ways of holding a buffer, which must all behave alike."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from raybuffer.core.verbs import resolve
+
+PATIENCE = 20  # seconds after which a call that should not wait fails its test
+BRIEFLY = 0.02  # the timeout of a call that should wait for ever
+
+
+@dataclass(frozen=True)
+class Holder:
+    storage: str = "cpu"
+    shards: int | None = None  # None for a Buffer
+    shared_memory: bool = True
+
+
+HOLDERS = {
+    "buffer": Holder(),
+    "buffer_disk": Holder("disk"),
+    "buffer_torch": Holder("torch:cpu"),
+    "buffer_cuda": Holder("cuda"),
+    "handle": Holder(shards=1),
+    "handle_calls": Holder(shards=1, shared_memory=False),
+    "handle_torch": Holder("torch:cpu", shards=1),
+    "shards": Holder(shards=2),
+    "shards_calls": Holder(shards=2, shared_memory=False),
+    "handle_disk": Holder("disk", shards=1),
+    "three_shards": Holder(shards=3),
+}
+BUFFERS = ("buffer", "buffer_disk", "buffer_torch", "buffer_cuda")
+UNSHARDED = (*BUFFERS, "handle", "handle_calls", "handle_torch")
+EVERY = (*UNSHARDED, "shards")
+HANDLES = ("handle", "handle_calls", "handle_torch", "shards")
+SHARDED = ("shards", "shards_calls")
+IN_HOST_MEMORY = ("buffer", "buffer_disk", "handle", "handle_calls", "shards")
+# For behaviour that cannot depend on where the rows lie.
+BOTH = ("buffer", "handle")
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def as_parameters(names):
+    on_gpu = [pytest.mark.cuda, needs_gpu]
+    return [pytest.param(n, marks=on_gpu if HOLDERS[n].storage == "cuda" else ()) for n in names]
+
+
+def held_by(*names):
+    """Narrows the `make` fixture to these ways of holding a buffer."""
+    return pytest.mark.parametrize("make", as_parameters(names), indirect=True)
+
+
+class Resolved:
+    """A Buffer or a Handle (`raw`) whose verbs give values, and fail rather than wait for ever."""
+
+    def __init__(self, raw):
+        self.raw = raw
+
+    def __getattr__(self, name):
+        verb = getattr(self.raw, name)
+        if not callable(verb):
+            return verb
+        defaults = {"timeout": PATIENCE} if name in ("store", "sample", "batches", "writer") else {}
+        return lambda *args, **kwargs: resolve(verb(*args, **defaults | kwargs))
+
+    def __len__(self):
+        return len(self.raw)
+
+    def epoch_batches(self, *args, **kwargs):
+        return [resolve(item) for item in self.raw.epochs(*args, **kwargs)]
