@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import raybuffer as rb
 from raybuffer.core.checks import shown
+from raybuffer.core.verbs import Verbs
 
 
 class MissingExtra(rb.Error, ImportError):
@@ -41,8 +42,7 @@ def open_buffer(
         return rb.Buffer(default)
     if default is not None and isinstance(buffer, rb.Spec):
         return rb.Buffer(dataclasses.replace(buffer, schema=buffer.schema or default.schema))
-    # In this order, so that a Buffer does not load Ray.
-    if isinstance(buffer, rb.Buffer) or isinstance(buffer, rb.Handle):  # noqa: SIM101
+    if isinstance(buffer, Verbs):  # naming Handle here would load Ray for a Buffer too
         return buffer
     raise rb.ConfigError(
         f"buffer must be a Buffer, a Handle or the name of a served buffer, not {shown(buffer)}."
