@@ -134,7 +134,7 @@ class History:
 
     def reload(self, n):
         """Saves with trajectories open. They end there, as their writers do not come back."""
-        may_shrink = self.spec.capacity > 8 * self.make.shards and not self.is_queue
+        may_shrink = self.spec.capacity > 12 * self.make.shards and not self.is_queue
         capacity = self.spec.capacity + (n - 3 if may_shrink else n - 1)
         self.buffer.save(self.path)
         self.close()

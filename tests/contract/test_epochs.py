@@ -120,7 +120,8 @@ def test_an_epoch_may_be_over_chosen_ids(make):
 def test_chosen_ids_that_start_no_window_give_none(make):
     buffer = make(view=rb.Window(3))
     ids = buffer.store(steps(range(4)))
-    assert values(buffer.epochs(8, ids=ids)) == [[0, 1, 2], [1, 2, 3]]
+    (batch,) = buffer.epoch_batches(8, ids=ids)
+    assert (batch["obs"].tolist(), batch.evicted) == ([[0, 1, 2], [1, 2, 3]], 0)
 
 
 @pytest.mark.parametrize("drop_last", [False, True])

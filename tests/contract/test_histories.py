@@ -53,7 +53,7 @@ def play_histories(make, directory, views, samplers, count):
     )
     @given(
         spec=st.fixed_dictionaries({"view": views, "sampler": samplers, "schema": schemas}),
-        capacity=st.integers(5, 30),
+        capacity=st.integers(10, 30),  # less could be too little for the wide writer's windows
         max_bytes=st.sampled_from([None, None, 2500]),
         seed=st.integers(0, 1000),
         events=st.lists(events, min_size=12, max_size=MOST_EVENTS),

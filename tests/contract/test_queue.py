@@ -178,3 +178,8 @@ def test_a_stalled_stream_goes_on_after_the_queue_has_turned_many_times(make):
     store("stalled", 101)
     batch = buffer.sample(1)
     assert (batch.ids.tolist(), batch["text"][0, :, -1].tolist()) == (first.tolist(), [100, 101])
+
+
+def test_more_windows_than_the_queue_can_ever_hold_are_refused(make):
+    with pytest.raises(rb.ConfigError):
+        make(8, view=rb.Window(4), sampler=QUEUE).sample(5, timeout=BRIEFLY)

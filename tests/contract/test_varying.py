@@ -162,3 +162,11 @@ def test_a_row_larger_than_max_bytes_is_refused_and_evicts_nothing(make):
     with pytest.raises(rb.Error, match="max_bytes"):
         buffer.store({"obs": [2, 3], "blob": [np.zeros(n, np.uint8) for n in (10, 10_001)]})
     assert held(buffer) == [1]
+
+
+def test_a_step_larger_than_max_bytes_does_not_take_its_chunk_with_it(make):
+    buffer = make(100, BLOBS, max_bytes=10_000)
+    with pytest.raises(rb.Error, match="max_bytes"), buffer.writer() as writer:
+        writer.add({"obs": 1, "blob": np.zeros(10, np.uint8)})
+        writer.add({"obs": 2, "blob": np.zeros(10_001, np.uint8)})
+    assert held(buffer) == [1]
