@@ -1,11 +1,10 @@
 """One step, in the loose forms that the kinds accept, brought to the form of a row."""
 
 import dataclasses
+import math
 from typing import Any
 
-import numpy as np
-
-from raybuffer.core.convert import field_array, is_group
+from raybuffer.core.convert import field_array, is_group, is_tensor
 from raybuffer.core.field import MAX_DEPTH, Key, Schema, flatten, nest
 
 Step = Any  # a dict or a TensorDict of one row's fields
@@ -25,7 +24,7 @@ def following(schema: Any, name: str) -> Any:
     """The schema of the next value of `name`, whose large parts are not stored twice."""
     fields = flatten({name: schema})
     for key, field in fields.items():
-        if np.prod(field.shape) * field.dtype.itemsize >= LARGE_BYTES:
+        if math.prod(size or 0 for size in field.shape) * field.dtype.itemsize >= LARGE_BYTES:
             fields[key] = dataclasses.replace(field, next_of=key)
     return nest(fields)[name]
 
@@ -50,8 +49,11 @@ def fit(step: Step, shapes: Shapes, prefix: Key = ()) -> Step:
 
 
 def _reshaped(key: Key, value: Any, shape: tuple[int, ...]) -> Any:
-    if not shape and type(value) in (float, int, bool):
-        return value
+    if not shape:  # the common cases first, for a Python number is the quickest to store
+        if type(value) in (float, int, bool):
+            return value
+        if is_tensor(value) and value.numel() == 1:
+            return value.item()
     array = field_array(key, value)
     if array.shape == (1, *shape) or (array.size == 1 and shape in ((), (1,))):
         return array.reshape(shape)

@@ -50,7 +50,9 @@ class EpisodeBuffer(Kind):
         if not self._is_declared:
             self.buffer._declare({name: _field(name, value) for name, value in episode.items()})
             self._is_declared = True
-        return self.buffer._append({name: [value] for name, value in episode.items()})
+        if self._served:  # episodes are no stream, so any shard may take the next one
+            return self.buffer._append({name: [value] for name, value in episode.items()})
+        return self._add(episode)
 
     def sample(self, batch_size: int) -> Any:
         """Distinct episodes: `obss` and `rews` padded and stacked, and the other two as lists."""
@@ -75,7 +77,7 @@ class EpisodeBuffer(Kind):
 
 
 def _check_steps(name: str, value: Any) -> None:
-    shape = value.shape if hasattr(value, "shape") else field_array((name,), value).shape
+    shape = getattr(value, "shape", None) or field_array((name,), value).shape
     if not shape or not shape[0]:
         raise refusal((name,), f"an episode needs at least one entry, but shape is {tuple(shape)}")
 

@@ -46,10 +46,9 @@ class RingBuffer(Kind):
 def _count_rows(rows: Any) -> int:
     """The first field's length, or 0 for input that the buffer will refuse in better words."""
     for _ in range(MAX_DEPTH):
+        if shape := getattr(rows, "shape", None):
+            return shape[0]
         if not is_group(rows):
             break
         rows = next(iter(rows.values()), ())
-    try:
-        return len(rows)
-    except TypeError:
-        return 0
+    return len(rows) if isinstance(rows, list | tuple) else 0

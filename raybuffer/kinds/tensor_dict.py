@@ -220,6 +220,7 @@ def _data(batch: Batch) -> TensorDict:
 
 
 def _with_slots(batch: Batch) -> TensorDict:
+    assert batch._slots is not None
     return batch.data.set("index", batch._slots)
 
 
