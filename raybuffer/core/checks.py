@@ -35,7 +35,12 @@ def whole(name: str, value: Any, least: int = 1, most: int = LARGEST) -> int:
 def real(name: str, value: Any, least: float = 0, most: float = math.inf) -> float:
     """A finite number within bounds."""
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not is_number or not least <= value <= most or not abs(value) < 1e308:
+    is_finite = (
+        is_number and -LARGEST < value < LARGEST
+        if isinstance(value, int)
+        else is_number and math.isfinite(value)
+    )
+    if not is_finite or not least <= value <= most:
         bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
         raise ConfigError(f"{name} must be a finite number {bounds}, not {shown(value)}.")
     return float(value)

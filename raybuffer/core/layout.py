@@ -113,8 +113,9 @@ class Layout:
 
     @property
     def least_bytes(self) -> int:
-        """What one row takes if it shares nothing and its compressed and varying parts are tiny."""
-        return self.row_bytes + sum(c.nbytes for c in self.outside if not c.compressed)
+        """What one row takes if it shares all it can, and what is compressed or varies is tiny."""
+        own = [c for c in self.outside if not c.compressed and c.key not in self.follows]
+        return self.row_bytes + sum(column.nbytes // column.parts for column in own)
 
     @cached_property
     def text(self) -> str:

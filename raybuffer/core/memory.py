@@ -130,11 +130,6 @@ def disk_file(disk: Disk) -> Any:
         raise PlacementError(f"Cannot keep rows in {directory}: {error.strerror}.") from None
 
 
-def map_read_only(path: str) -> np.ndarray:
-    with open(path, "rb") as file:
-        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-
-
 Shapes = Iterable[tuple[str, tuple[int, ...], Any]]
 
 

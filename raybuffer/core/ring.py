@@ -75,6 +75,7 @@ class Ring:
         self.priorities: Priorities | None = None
         self.open_streams: dict[int, int] = {}  # each one's last position
         self.commit: Callable[[], None] = lambda: None  # for a step that must not be undone
+        self._prune_at = 64
         self.layout = None if spec.schema is None else layout_of(spec.schema)
         slots = self._most_rows = slots_for(spec, self.capacity)
         if slots > MAX_SLOTS:
@@ -213,6 +214,13 @@ class Ring:
             slots, priorities = slots[slots >= 0], priorities[slots >= 0]
             self.state.stale_updates += len(ids) - len(slots)
         self.priorities.set(slots, priorities)
+
+    def refund(self, samples: int) -> None:
+        """Takes back the charge for samples that were drawn ahead and never used."""
+        self.state.sampled -= samples
+        self.state.drawn = max(
+            self.state.drawn - samples, min(self.state.drawn, 0)
+        )  # after a clear
 
     def clear(self) -> None:
         if self.layout is not None:

@@ -51,6 +51,15 @@ class Selection(NamedTuple):
         return Selection(*map(put, self, other))
 
 
+def concatenate(selections: list[Selection]) -> Selection:
+    def join(*values: Any) -> Any:
+        if isinstance(values[0], tuple):
+            return tuple(map(join, *values))
+        return np.concatenate(values) if isinstance(values[0], np.ndarray) else values[0]
+
+    return selections[0] if len(selections) == 1 else Selection(*map(join, *selections))
+
+
 class Part(NamedTuple):
     """One shard's share of a batch."""
 

@@ -216,7 +216,8 @@ def spec_from_json(entries: dict[str, Any]) -> Spec:
         arguments[name] = kinds[part.pop("kind")](**part)
     fields = arguments.pop("fields")
     arguments["schema"] = None if fields is None else schema_from_json(fields)
-    return Spec(**arguments | {"limit": Limit(**arguments["limit"])})
+    arguments["limit"] = Limit(**arguments["limit"])
+    return Spec(**arguments)
 
 
 def with_layout(spec: Spec, layout: Layout) -> Spec:
@@ -278,10 +279,11 @@ def _check_fields(spec: Spec, layout: Layout) -> None:
     fields = layout.fields
     if device_of(spec.storage) and any(field.compress for field in fields.values()):
         raise ConfigError('compress="lz4" needs CPU or disk storage: the GPU cannot expand it.')
-    if spec.max_bytes is not None and spec.max_bytes < layout.least_bytes * span(spec.view):
+    rows = max(spec.limit.min_size, span(spec.view))
+    if spec.max_bytes is not None and spec.max_bytes < layout.least_bytes * rows:
         raise ConfigError(
-            f"max_bytes is {spec.max_bytes:,}, "
-            f"but one sample takes {layout.least_bytes * span(spec.view):,}."
+            f"max_bytes is {spec.max_bytes:,}, but the {rows:,} rows that min_size and the view "
+            f"need take at least {layout.least_bytes * rows:,} bytes."
         )
     if isinstance(spec.view, Rows):
         return

@@ -31,7 +31,7 @@ class Stage:
         self.priorities = np.full(room, np.nan)
         self.has_priorities = False
         self._names = [key[0] for key in layout.fields] if layout.is_flat else []
-        self._plan = [
+        self._plan: list[Any] = [
             (target, column.dtype, column.shape, *_scalars(column.dtype, column.shape), column)
             for target, column in zip(self._columns, layout.columns, strict=True)
         ]

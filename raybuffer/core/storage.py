@@ -55,6 +55,9 @@ class Source:
         """Like `host_blobs`, but without a copy where none is needed."""
         return refs, self.blobs
 
+    def settle(self) -> None:
+        """Returns once every copy to or from these rows has ended."""
+
     def pack(self, rows: np.ndarray) -> Packed:
         return Packed(self.host_records(rows), *self.host_blobs(self.refs[rows]))
 
@@ -92,9 +95,6 @@ class Storage(Source):
         self, source: np.ndarray, offsets: np.ndarray, sizes: np.ndarray, starts: np.ndarray
     ) -> None:
         copy_blobs(source, offsets, sizes, self.blobs, starts)
-
-    def settle(self) -> None:
-        """Returns once another process would see everything written so far."""
 
     def erase(self) -> None:
         for region in (self.table, self.arena):

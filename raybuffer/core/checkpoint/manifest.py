@@ -24,6 +24,7 @@ DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")
 NUMBERED = re.compile(r"checkpoint-[0-9]{8}")  # one of a series, as `Checkpoints` writes them
 
 Count = Annotated[int, pydantic.Field(ge=0, lt=2**62)]
+Signed = Annotated[int, pydantic.Field(gt=-(2**62), lt=2**62)]  # one shard may hold a refund
 
 
 class _Strict(pydantic.BaseModel):
@@ -41,9 +42,9 @@ class Counters(_Strict):
     next_id: Annotated[int, pydantic.Field(ge=0, lt=2**63)]
     written: Count
     stored: Count
-    sampled: Count
+    sampled: Signed
     made: Count
-    drawn: Annotated[int, pydantic.Field(gt=-(2**62), lt=2**62)]
+    drawn: Signed
     stale_updates: Count
     rejected_writes: Count
 

@@ -1,0 +1,131 @@
+"""A client's numbered calls to the shards, and the bound on what is unacknowledged."""
+
+import secrets
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError, RayTaskError
+
+from raybuffer.core.errors import Closed, Error
+from raybuffer.core.memory import size_text
+from raybuffer.service.recipe import is_up
+from raybuffer.service.wait import Wait
+from raybuffer.service.wire import Ticket
+
+SHUT_DOWN = "The buffer was shut down."
+
+
+def plain(error: BaseException) -> BaseException:
+    """A shard's error without Ray's wrapping, which would bury the message under a traceback."""
+    if isinstance(error, RayTaskError) and isinstance(error.cause, Error):
+        return error.cause
+    return Closed(SHUT_DOWN) if isinstance(error, RayActorError) else error
+
+
+def result_of(ref: Any, timeout: float | None = None) -> Any:
+    """As `ray.get`, but with plain errors, and saying so if the shard is slow to answer."""
+    wait, why = Wait(timeout), lambda: "A shard has not answered. Is its node down?"
+    while True:
+        try:
+            return ray.get(ref, timeout=wait.check(why))
+        except (RayTaskError, RayActorError) as error:
+            raise plain(error) from None
+        except ray.exceptions.GetTimeoutError:
+            continue
+
+
+class Channel:
+    """For writes. Their outcomes are watched, so a failure is noticed even if its ref is dropped."""
+
+    def __init__(self, actors: list[Any], on_failure: Callable[[BaseException], None]) -> None:
+        self._actors, self._on_failure = actors, on_failure
+        self._client = secrets.randbits(63)
+        self._next = [0] * len(actors)
+        self._under_way: dict[int, dict[int, int]] = {}  # each shard's calls, and their bytes
+        self._calls = self._bytes = 0
+        self._changed = threading.Condition()
+        self._sending = threading.Lock()
+
+    def send(
+        self, shard: int, call: Callable[[Any, Ticket], Any], nbytes: int = 0
+    ) -> tuple[Any, Ticket]:
+        """`call` is given the shard's actor and a ticket, and gives a ref."""
+        with self._sending:
+            with self._changed:
+                ticket = self._ticket(shard)
+            ref = call(self._actors[shard], ticket)  # if it raises, the number was not used
+            with self._changed:
+                self._next[shard] += 1
+                self._under_way.setdefault(shard, {})[ticket.number] = nbytes
+                self._calls, self._bytes = self._calls + 1, self._bytes + nbytes
+        ref.future().add_done_callback(partial(self._finish, shard, ticket.number))
+        return ref, ticket
+
+    def change(self, shard: int, name: str, *arguments: Any) -> Any:
+        return self.send(
+            shard, lambda actor, ticket: actor.change.remote(ticket, name, *arguments)
+        )[0]
+
+    def after(self) -> dict[int, Ticket]:
+        """What a read must wait for, to see every call so far."""
+        if not self._under_way:
+            return {}
+        with self._changed:
+            return {shard: self._ticket(shard) for shard in self._under_way}
+
+    def wait_below(self, calls: int, nbytes: float, timeout: float | None, why_held: str) -> None:
+        """Waits until fewer calls than that, and fewer bytes, are unacknowledged."""
+        if self._calls < calls and self._bytes < nbytes:
+            return
+
+        def why() -> str:
+            down = [shard for shard in self._under_way if not is_up(self._actors[shard])]
+            cause = f"Shard {down[0]} is down." if down else why_held
+            return f"{self._calls:,} writes ({size_text(self._bytes)}) are unacknowledged. {cause}"
+
+        wait = Wait(timeout)
+        with self._changed:
+            while self._calls >= calls or self._bytes >= nbytes:
+                self._changed.wait(wait.check(why))
+
+    def _ticket(self, shard: int) -> Ticket:
+        number = self._next[shard]
+        return Ticket(self._client, number, next(iter(self._under_way.get(shard, ())), number))
+
+    def _finish(self, shard: int, number: int, future: Future[Any]) -> None:
+        if (error := future.exception()) is not None:
+            self._on_failure(plain(error))
+        with self._changed:
+            self._calls, self._bytes = (
+                self._calls - 1,
+                self._bytes - self._under_way[shard].pop(number),
+            )
+            if not self._under_way[shard]:
+                del self._under_way[shard]
+            self._changed.notify_all()
+
+
+class ReadTickets:
+    """For reads that spend credit or take rows. Watching these would unpack every batch twice."""
+
+    def __init__(self, shards: int) -> None:
+        self._clients = [secrets.randbits(63) for _ in range(shards)]
+        self._next = [0] * shards
+        self._under_way: list[dict[Any, int]] = [{} for _ in range(shards)]
+        self._lock = threading.Lock()
+
+    def send(self, lead: int, call: Callable[[Ticket], Any]) -> Any:
+        with self._lock:
+            under_way, number = self._under_way[lead], self._next[lead]
+            if under_way:
+                refs = list(under_way)
+                for ref in ray.wait(refs, num_returns=len(refs), timeout=0, fetch_local=False)[0]:
+                    del under_way[ref]
+            ref = call(Ticket(self._clients[lead], number, next(iter(under_way.values()), number)))
+            under_way[ref] = number
+            self._next[lead] += 1
+            return ref

@@ -1,0 +1,130 @@
+"""What one copy of a handle shares with its writers and readers: the way to the shards."""
+
+import itertools
+import logging
+import secrets
+import threading
+import time
+import weakref
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from raybuffer.core.errors import Closed, DataLost
+from raybuffer.core.ids import shards_of
+from raybuffer.service import ticker, wire
+from raybuffer.service.channel import SHUT_DOWN, Channel, ReadTickets
+from raybuffer.service.recipe import is_up
+from raybuffer.service.wire import Caller
+
+logger = logging.getLogger("raybuffer")
+
+MOST_UNACKNOWLEDGED_BYTES = 32 << 20
+MOST_UNACKNOWLEDGED_CALLS = 1024
+_MOST_UNSENT_UPDATES = 1 << 18
+
+
+class Link:
+    def __init__(self, actors: list[Any], is_seeded: bool) -> None:
+        self.actors, self.shards = actors, len(actors)
+        self.id, self._born = secrets.randbits(63), time.time()
+        self.channel = Channel(actors, _log_failure)
+        self.reads = ReadTickets(self.shards)
+        self.readers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.is_closed = False
+        self.restart_leads(is_seeded)
+        self._updates: list[tuple[np.ndarray, np.ndarray]] = []
+        self._unsent_updates = self._rejected = 0
+        self._is_flush_due = False
+        self._lock = threading.RLock()
+        self._heard: set[str] = set()
+        self._news: deque[str] = deque()
+        wire.LISTENERS[self.id] = self
+
+    def restart_leads(self, is_seeded: bool) -> None:
+        self._leads = itertools.count(0 if is_seeded else secrets.randbelow(self.shards))
+
+    def hear(self, news: str) -> None:
+        """Takes news of a loss, to raise at the next call."""
+        if news not in self._heard:
+            self._heard.add(news)
+            self._news.append(news)
+
+    def check(self) -> None:
+        if self.is_closed:
+            raise Closed(SHUT_DOWN)
+        if self._news:
+            raise DataLost(self._news.popleft())
+
+    def caller(self, channel: Channel | None = None) -> Caller:
+        """For a call that must see all that was written before it, by default through the handle."""
+        self.check()
+        self.flush()
+        return Caller(self.id, self._born, (channel or self.channel).after())
+
+    def writer_caller(self) -> Caller:
+        return Caller(self.id, self._born, {})
+
+    def lead(self, preferred: int | None = None) -> int:
+        """The shards take turns to lead reads, so that none is on the path of every row."""
+        if self.shards == 1:
+            return 0
+        first = next(self._leads) if preferred is None else preferred
+        order = [(first + step) % self.shards for step in range(self.shards)]
+        return next((index for index in order if is_up(self.actors[index])), order[0])
+
+    def update(self, ids: np.ndarray, priorities: np.ndarray) -> None:
+        """Updates gather here until the next draw, so that they need not cost a call each."""
+        with self._lock:
+            self._updates.append((ids, priorities))
+            self._unsent_updates += len(ids)
+            self._flush_soon()
+        if self._unsent_updates > _MOST_UNSENT_UPDATES:
+            self.wait_for_room(None)
+            self.flush()
+
+    def count_rejected(self) -> None:
+        with self._lock:
+            self._rejected += 1
+            self._flush_soon()
+
+    def wait_for_room(self, timeout: float | None) -> None:
+        why = "A rate limit or a full queue may hold them: is the learner running?"
+        self.channel.wait_below(MOST_UNACKNOWLEDGED_CALLS, MOST_UNACKNOWLEDGED_BYTES, timeout, why)
+
+    def flush(self) -> None:
+        with self._lock:
+            if self._rejected:
+                self.channel.change(self.lead(0), "reject", self._rejected)
+                self._rejected = 0
+            if self._updates:
+                updates, self._updates, self._unsent_updates = self._updates, [], 0
+                self._send_updates(updates)
+
+    def _send_updates(self, updates: list[tuple[np.ndarray, np.ndarray]]) -> None:
+        ids, priorities = (np.concatenate(arrays) for arrays in zip(*updates, strict=True))
+        bounds = np.cumsum([0, *(len(each) for each, _ in updates)])
+        if self.shards == 1:
+            self.channel.change(0, "update", ids, priorities, bounds.tolist())
+            return
+        owners = shards_of(ids, self.shards)
+        for shard in np.flatnonzero(np.bincount(owners)).tolist():
+            own = np.flatnonzero(owners == shard)
+            own_bounds = np.searchsorted(own, bounds).tolist()
+            self.channel.change(shard, "update", ids[own], priorities[own], own_bounds)
+
+    def _flush_soon(self) -> None:
+        if not self._is_flush_due:
+            self._is_flush_due = True
+            ticker.later(ticker.LINGER_SECONDS, self._flush_late)
+
+    def _flush_late(self) -> None:
+        self._is_flush_due = False
+        if not self.is_closed:
+            self.flush()
+
+
+def _log_failure(error: BaseException) -> None:
+    if not isinstance(error, Closed):
+        logger.warning("A write failed: %s", error)

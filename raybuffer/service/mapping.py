@@ -1,0 +1,89 @@
+"""A shard's memory as a reader on the same machine sees it.
+
+The shard raises a floor before it overwrites any row. A reader copies first and looks at the floor
+afterwards: rows at or above it cannot have been torn.
+"""
+
+import mmap
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raybuffer.core.layout import layout_from
+from raybuffer.core.memory import carve
+from raybuffer.core.native import observe
+from raybuffer.core.packed import NO_BYTES
+from raybuffer.core.ring import Ring
+from raybuffer.core.storage import FLOOR_ID, TOKEN, Source, table_places
+from raybuffer.service.keeper import OpenFile
+
+EVERYTHING = 2**63 - 1  # the floor of memory that its shard has given up
+
+
+class Whereabouts(NamedTuple):
+    token: tuple[int, int]
+    layout: str
+    places: dict[str, Any]
+    table: OpenFile
+    arena: OpenFile | None
+    on_device: Any  # for rows on a GPU: its identity, and CUDA IPC handles
+
+
+def token_of(ring: Ring) -> tuple[int, int]:
+    """Names a ring's memory. An arena on a device moves when it grows, so its size is part of it."""
+    storage = ring.table.storage
+    return ring.table.header.item(TOKEN), 0 if storage.device is None else len(storage.blobs)
+
+
+def whereabouts(ring: Ring, table: Any, arena: Any, gpu: str | None) -> Whereabouts | None:
+    """None if the rows cannot be mapped by a reader that has this GPU, or none."""
+    if ring.layout is None or table is None:
+        return None
+    storage, on_device = ring.table.storage, None
+    if storage.device is not None:
+        from raybuffer.service import cuda_ipc
+
+        if gpu is None or cuda_ipc.identity(storage.device) != gpu:
+            return None
+        on_device = cuda_ipc.export(storage.records), cuda_ipc.export(storage.blobs)
+    places = table_places(ring.spec, ring.layout, ring.table.slots)[0]
+    files = OpenFile.of(table), arena and OpenFile.of(arena)
+    return Whereabouts(token_of(ring), ring.layout.text, places, *files, on_device)
+
+
+class Mapping:
+    def __init__(self, where: Whereabouts, device: Any) -> None:
+        """Raises OSError unless the memory is really there. A node's id would be no proof."""
+        self.token = where.token
+        with where.table.open("rb") as file:
+            table = _map(file)
+        if len(table) < 64 or table[:8].view(np.int64)[0] != where.token[0]:
+            raise OSError("This is not the shard's memory.")
+        arrays = carve(table, where.places)
+        self._header, layout = arrays["header"], layout_from(where.layout)
+        self._arena = where.arena and where.arena.open("rb")
+        if where.on_device is None:
+            self.source = Source(layout, arrays["records"], arrays["refs"], NO_BYTES)
+        else:
+            from raybuffer.core.device import DeviceSource
+            from raybuffer.service import cuda_ipc
+
+            records, blobs = (cuda_ipc.attach(each, device) for each in where.on_device)
+            self.source = DeviceSource(layout, records, arrays["refs"], blobs)
+
+    def cover(self, arena_bytes: int) -> None:
+        if self._arena and arena_bytes > len(self.source.blobs):
+            self.source.blobs = _map(self._arena)
+
+    def floor(self) -> int:
+        """The least id whose row is still whole."""
+        floor = observe(self._header, FLOOR_ID)
+        return floor if self._header.item(TOKEN) == self.token[0] else EVERYTHING
+
+    def close(self) -> None:
+        if self._arena:
+            self._arena.close()
+
+
+def _map(file: Any) -> np.ndarray:
+    return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)

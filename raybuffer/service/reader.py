@@ -1,0 +1,257 @@
+"""`batches()` on a handle: one call draws a block of batches, and the next is already under way.
+
+From a shard on this machine only the samples' ids and slots come back, and the reader copies the
+rows out of the shard's memory itself.
+"""
+
+import asyncio
+import logging
+import os
+import secrets
+import threading
+import time
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+import ray
+
+from raybuffer.core.batch import Batch
+from raybuffer.core.batches import Batches
+from raybuffer.core.errors import Closed, DataLost, NotReady
+from raybuffer.core.spec import Prioritized, Queue, device_of
+from raybuffer.service import ticker
+from raybuffer.service.block import Block
+from raybuffer.service.channel import result_of
+from raybuffer.service.keeper import CAN_SHARE
+from raybuffer.service.leases import RENEW_SECONDS
+from raybuffer.service.mapping import Mapping
+from raybuffer.service.recipe import is_up
+from raybuffer.service.wait import Wait
+from raybuffer.service.wire import Draw, Share
+
+if TYPE_CHECKING:
+    from raybuffer.service.handle import Handle
+
+logger = logging.getLogger("raybuffer")
+
+# By default a block is what the reader uses in this time, so a slow learner gets fresh draws and a
+# fast one spreads a call over many. At most two blocks are drawn ahead.
+BLOCK_SECONDS = 0.025
+MOST_BATCHES = 256
+MOST_PRIORITIZED_BATCHES = 32
+_ASK_SECONDS = 1.0  # a call waits no longer, so none outlives its reader by much
+_BLOCKS_BY_CALL = 8  # after rows were evicted faster than they could be copied
+
+
+class Reader(Batches):
+    def __init__(
+        self,
+        handle: "Handle",
+        n: int,
+        prefetch: int | None,
+        device: str | None,
+        timeout: float | None,
+    ) -> None:
+        super().__init__(self._next, device)
+        self._handle, self._link, self._n, self._timeout = handle, handle._link, n, timeout
+        spec = handle._spec
+        self._is_queue = isinstance(spec.sampler, Queue)
+        self._prefetch = 0 if prefetch is None and self._is_queue else prefetch
+        self._most = (
+            MOST_PRIORITIZED_BATCHES if isinstance(spec.sampler, Prioritized) else MOST_BATCHES
+        )
+        self._id = secrets.randbits(63)
+        # Under a ratio one shard keeps track of this reader's unused credit, in case it dies.
+        self._home = None if spec.limit.samples_per_insert is None else self._link.lead()
+        on_gpu = self._device is not None and self._device.type == "cuda"
+        self._may_map = CAN_SHARE and os.environ.get("RAYBUFFER_SHARED_MEMORY") != "0"
+        self._may_map &= not self._is_queue and (on_gpu or device_of(spec.storage) is None)
+        self._mappings: dict[int, Mapping] = {}
+        self._tried: dict[int, Any] = {}
+        self._blocks_by_call = self._spares = 0
+        self._block: Block | None = None
+        self._call: tuple[int, Any] | None = None  # its lead and its ref
+        self._size, self._began = 1, 0.0
+        self._lock = threading.RLock()
+        self._unclaimed: deque[asyncio.Future[Batch]] = deque()
+        self._link.readers.add(self)
+        if self._home is not None:
+            ticker.repeat(RENEW_SECONDS, self._renew)
+
+    async def __anext__(self) -> Batch:
+        if self._is_closed:
+            raise StopAsyncIteration
+        # Kept until it is delivered, so that a cancelled wait loses none of a queue's rows.
+        if not self._unclaimed:
+            self._unclaimed.append(asyncio.ensure_future(asyncio.to_thread(next, self, None)))
+        waited = self._unclaimed[0]
+        try:
+            batch = await asyncio.shield(waited)
+        finally:
+            if waited.done():
+                self._unclaimed.popleft()
+        if batch is None:
+            raise StopAsyncIteration
+        return batch
+
+    def close(self) -> None:
+        self._is_closed = True
+        with self._lock:
+            try:
+                if not self._link.is_closed and ray.is_initialized():
+                    self._give_back()
+            except DataLost as news:
+                self._link.hear(str(news))
+            except (Closed, NotReady):
+                pass
+            self.release()
+
+    def release(self) -> None:
+        """Lets go of the shards' memory."""
+        with self._lock:
+            for mapping in self._mappings.values():
+                mapping.close()
+            self._block, self._call, self._mappings = None, None, {}
+
+    def _next(self) -> Batch:
+        with self._lock:
+            self._link.check()
+            while True:
+                block = self._block
+                if block is None or not block.left:
+                    block = self._block = self._receive()
+                batch = block.next()
+                if batch is not None:
+                    if self._call is None and self._prefetch != 0:
+                        self._ask_ahead(block.left)
+                    return batch
+                self._blocks_by_call = _BLOCKS_BY_CALL
+                self._spares = max(self._spares, 2 * block.casualties)
+                self._give_back()
+
+    def _ask_ahead(self, left: int) -> None:
+        batches = self._size if self._prefetch is None else min(self._size, self._prefetch - left)
+        if batches > 0:
+            self._ask(batches, 0.0, left)
+
+    def _ask(self, batches: int, timeout: float, left: int) -> None:
+        link, mapped = self._link, None
+        if self._blocks_by_call:
+            self._blocks_by_call -= 1
+        elif self._mappings:
+            mapped = {shard: mapping.token for shard, mapping in self._mappings.items()}
+        loan = None if self._home is None else (self._id, left * self._n)
+        request = Draw(self._n, None, timeout, None, False, batches, mapped, self._spares, loan)
+        lead = link.lead(self._home)
+        self._call = lead, self._handle._read(lead, "draw", request)
+
+    def _receive(self) -> Block:
+        self._adapt()
+        wait, why = Wait(self._timeout), "No shard has answered."
+        patience = 0.0 if self._timeout == 0 else min(self._timeout or _ASK_SECONDS, _ASK_SECONDS)
+        while True:
+            is_ahead = self._call is not None
+            if not is_ahead:
+                self._ask(min(self._size, (self._prefetch or 0) + 1), patience, 0)
+            try:
+                if shares := self._collect(wait):
+                    return self._open(shares)
+            except NotReady as refusal:
+                why = str(refusal).rpartition(" (Waited")[0]
+            if self._is_closed:
+                raise StopIteration
+            if not is_ahead:
+                patience = min(wait.check(why.__str__), _ASK_SECONDS)
+
+    def _collect(self, wait: Wait) -> list[Share] | None:
+        """The outcome of the call under way. None if it was given up, or is still under way."""
+        assert self._call is not None
+        lead, ref = self._call
+        try:
+            shares = result_of(ref, 2 * _ASK_SECONDS)
+        except BaseException as error:
+            if isinstance(error, Exception) and ray.wait([ref], timeout=0, fetch_local=False)[0]:
+                self._call = None
+                return result_of(ref)
+            if not isinstance(error, NotReady):
+                raise  # an interrupt: the call is kept, since it may hold a queue's rows
+            if (
+                not self._is_queue
+                and not is_up(self._link.actors[lead])
+                and self._link.lead() != lead
+            ):
+                self._call = None
+            wait.check(lambda: f"Shard {lead} has not answered. Is its node down?")
+            return None
+        self._call = None
+        return shares
+
+    def _adapt(self) -> None:
+        """Sizes the next blocks by how the last one went."""
+        if (block := self._block) is None:
+            return
+        if self._prefetch is None:
+            pace = block.batches * BLOCK_SECONDS / max(time.monotonic() - self._began, 1e-6)
+            self._size = max(min(int(pace), 2 * self._size, self._most), 1)
+        else:
+            self._size = max(-(-self._prefetch // 2), 1)
+        self._spares = max(
+            3 * block.casualties, self._spares * 7 // 8, 64 if block.is_mapped else 0
+        )
+        self._block = None
+
+    def _open(self, shares: list[Share]) -> Block:
+        block = Block(shares, self._mappings, self._handle._spec, self._n, self._handle._beta())
+        for share in shares if self._may_map else ():
+            if share.packed is not None and self._tried.get(share.shard) != share.token:
+                self._tried[share.shard] = share.token
+                self._map(share.shard)
+        self._began = time.monotonic()
+        return block
+
+    def _map(self, shard: int) -> None:
+        gpu = None
+        if self._device is not None and device_of(self._handle._spec.storage):
+            from raybuffer.service import cuda_ipc
+
+            gpu = cuda_ipc.identity(self._device)
+        if old := self._mappings.pop(shard, None):
+            old.close()
+        try:
+            if where := result_of(
+                self._link.actors[shard].whereabouts.remote(gpu), 2 * _ASK_SECONDS
+            ):
+                self._mappings[shard] = Mapping(where, self._device)
+        except NotReady:
+            del self._tried[shard]
+        except OSError as error:
+            logger.debug("Shard %d is read by calls, since it cannot be mapped: %s", shard, error)
+
+    def _give_back(self) -> None:
+        """Drops what was drawn ahead, and returns its credit."""
+        unused = self._block.left * self._n if self._block else 0
+        self._block = None
+        try:
+            if self._call is not None:
+                (_, ref), self._call = self._call, None
+                unused += sum(
+                    len(share.selection.ids) for share in result_of(ref, 2 * _ASK_SECONDS)
+                )
+        except NotReady:
+            pass
+        finally:
+            if not self._is_queue and (unused or self._home is not None):
+                self._link.channel.change(self._link.lead(self._home), "refund", self._id, unused)
+            elif unused:
+                logger.warning(
+                    "%d samples that were prefetched from the queue are dropped.", unused
+                )
+
+    def _renew(self) -> bool:
+        if self._is_closed or self._link.is_closed or self._home is None:
+            return False
+        block, home = self._block, self._link.actors[self._home]
+        held, asked = block.left if block else 0, self._size if self._call else 0
+        if is_up(home):
+            home.renew.remote(None, (self._id, held * self._n, asked * self._n))
+        return True

@@ -1,0 +1,58 @@
+"""What defines a running service, and the little that it keeps in the cluster's own store."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.experimental import internal_kv
+
+from raybuffer.core.spec import Spec
+from raybuffer.service.options import Checkpoints, Placement
+
+NAMESPACE = "raybuffer"
+NAMED = "buffer/"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    token: str  # tells this service from every other
+    name: str | None
+    spec: Spec  # as it was first served
+    placement: Placement
+    own_group: Any  # the placement group, unless it is the caller's
+    restore: str | None
+    checkpoints: Checkpoints | None
+
+    @property
+    def shards(self) -> int:
+        return self.placement.shards
+
+    def shard_name(self, index: int) -> str:
+        return f"shard/{self.token}/{index}"
+
+    def keeper_name(self, index: int) -> str:
+        """The first keeper bears the buffer's name, so Ray sees to it that a name is taken once."""
+        if index == 0 and self.name is not None:
+            return NAMED + self.name
+        return f"keeper/{self.token}/{index}"
+
+    # These notes outlive any one node.
+
+    def note(self, key: str, value: str) -> None:
+        internal_kv._internal_kv_put(f"{self.token}/{key}", value, namespace=NAMESPACE)
+
+    def noted(self, key: str) -> str | None:
+        value = internal_kv._internal_kv_get(f"{self.token}/{key}", namespace=NAMESPACE)
+        return None if value is None else value.decode()
+
+    def forget_notes(self) -> None:
+        internal_kv._internal_kv_del(f"{self.token}/", del_by_prefix=True, namespace=NAMESPACE)
+
+
+def find_actor(name: str) -> Any:
+    return ray.get_actor(name, namespace=NAMESPACE)
+
+
+def is_up(actor: Any) -> bool:
+    """False once Ray has told this process that the actor is restarting or dead. It makes no call."""
+    return actor._get_local_state() not in (3, 4)  # RESTARTING and DEAD in Ray's ActorState

@@ -1,0 +1,83 @@
+"""One Ray for the whole run, and services that are cheap to ask for."""
+
+import pytest
+import ray
+import torch
+
+import raybuffer as rb
+from raybuffer.service import private_ray
+from raybuffer.service.handle import Handle
+
+
+def pytest_configure():
+    torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("cuda"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(scope="session")
+def ray_session(pytestconfig):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(pytestconfig.rootpath), prepend=":")  # for tests' own tasks
+        private_ray.start(num_cpus=8, object_store_memory=1 << 30)
+    yield
+    ray.shutdown()
+
+
+@pytest.fixture
+def serve(ray_session):
+    """`rb.serve`, shut down after the test."""
+    handles = []
+
+    def start(*arguments, **options):
+        handles.append(rb.serve(*arguments, **options))
+        return handles[-1]
+
+    yield start
+    for handle in handles:
+        handle.shutdown()
+
+
+@pytest.fixture(scope="session")
+def _idle_services(ray_session):
+    return {}
+
+
+@pytest.fixture
+def pooled(_idle_services):
+    """Gives empty services in milliseconds, by resetting running ones.
+
+    With `reuse=True`, the services that this test was given earlier may be reset for it.
+    """
+    in_use = []
+
+    def give_back():
+        while in_use:
+            key, handle = in_use.pop()
+            for reader in list(handle._link.readers):
+                reader.close()
+            handle._link.is_closed = True  # so that nothing it left behind reaches the next test
+            _idle_services.setdefault(key, []).append(handle)
+
+    def take(spec, shards=1, restore=None, reuse=False):
+        if reuse:
+            give_back()
+        key = shards, spec.storage
+        idle = _idle_services.get(key)
+        old = (
+            idle.pop()
+            if idle
+            else rb.serve(rb.Spec(shards, storage=spec.storage), rb.Placement(shards))
+        )
+        handle = Handle(old._recipe, old._link.actors, old._spec)
+        in_use.append((key, handle))
+        ray.get(handle._reset(spec) if restore is None else handle._restore(restore, spec))
+        return handle
+
+    yield take
+    give_back()
