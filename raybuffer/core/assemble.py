@@ -16,7 +16,7 @@ from raybuffer.core.reads import Delivery
 from raybuffer.core.selection import Part, n_step_columns
 from raybuffer.core.spec import NStep, View, Window, span
 from raybuffer.core.tensors import as_tensor, moved
-from raybuffer.core.unpack import expand_into, padded, varying_values
+from raybuffer.core.unpack import expand_into, owned, padded, varying_values
 
 _from_numpy = torch.from_numpy
 
@@ -135,8 +135,11 @@ class Assembler:
             values: list[Any] = [None] * (self._n * steps)
             for part in parts:
                 own = varying_values(part.source, column, self._rows(part, column))
-                places = range(self._n) if part.places is None else part.places.tolist()
-                for index, place in enumerate(places):
+                own = own if column.pad else owned(own)
+                if part.places is None:
+                    values = own
+                    continue
+                for index, place in enumerate(part.places.tolist()):
                     values[place * steps : (place + 1) * steps] = own[
                         index * steps : (index + 1) * steps
                     ]

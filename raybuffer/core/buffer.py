@@ -175,9 +175,8 @@ class Buffer(Verbs):
         return self._deliver(view, self._select(n, view), delivery)
 
     def _fetch(self, request: Fetch, delivery: Delivery) -> Any:
-        selection, found = fetch(self._settled(), request)
-        view, evicted = fetched_view(self._spec.view, request), len(found) - int(found.sum())
-        return self._deliver(view, selection, delivery, evicted)
+        selection, _, evicted = fetch(self._settled(), request)
+        return self._deliver(fetched_view(self._spec.view, request), selection, delivery, evicted)
 
     def _deliver(
         self, view: View, selection: Selection | None, delivery: Delivery, evicted: int = 0
@@ -221,6 +220,7 @@ class _LocalSink:
 
     def __init__(self, buffer: Buffer, writer: Writer) -> None:
         self._buffer, self._writer = buffer, writer
+        self.travels = buffer._keeps_tensors
         self.may_refuse = isinstance(buffer._spec.sampler, Queue)
 
     def admit(self) -> int:

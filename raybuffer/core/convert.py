@@ -1,5 +1,6 @@
 """Turning what users pass into NumPy arrays, without changing a value by surprise."""
 
+import contextlib
 import sys
 import warnings
 from collections.abc import Mapping
@@ -66,6 +67,9 @@ def cast(key: Key, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Floats may change width unless they overflow; anything else must keep its value."""
     if array.dtype == dtype:
         return array
+    if array.dtype.kind == "f" == dtype.kind:
+        with contextlib.suppress(FloatingPointError), np.errstate(all="ignore", over="raise"):
+            return array.astype(dtype)
     source = array.astype(np.float32) if array.dtype == BFLOAT16 else array
     with np.errstate(all="ignore"):
         if is_float(source.dtype) and is_float(dtype):

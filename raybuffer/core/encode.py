@@ -30,12 +30,16 @@ def encode(
     lanes: np.ndarray,
     priorities: np.ndarray | None,
     records: np.ndarray | None = None,
+    travels: bool = True,
 ) -> Chunk:
-    """`values` has an entry for each column. `records` holds the inline ones, if already packed."""
+    """`values` has an entry for each column. `records` holds the inline ones, if already packed.
+
+    A chunk that stays in host memory, in this process, may hold bytes that nothing refers to.
+    """
     by_column = dict(zip(layout.columns, values, strict=True))
     inline = [by_column[column] for column in layout.inline] if records is None else records
     if layout.outside:
-        rows = Packed(inline, *_parts(layout, by_column, lanes, len(keys)))
+        rows = Packed(inline, *_parts(layout, by_column, lanes, len(keys), travels))
     else:
         rows = Packed(inline, no_refs(len(lanes)), NO_BYTES)
     return Chunk(layout, rows, _end_flags(layout, by_column, len(lanes)), keys, lanes, priorities)
@@ -55,7 +59,7 @@ def _end_flags(layout: Layout, values: dict[Any, Any], rows: int) -> np.ndarray:
 
 
 def _parts(
-    layout: Layout, values: dict[Any, Any], lanes: np.ndarray, streams: int
+    layout: Layout, values: dict[Any, Any], lanes: np.ndarray, streams: int, travels: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     rows = len(lanes)
     refs = np.zeros((rows, layout.references, 2), np.int64)
@@ -63,25 +67,28 @@ def _parts(
     for column in layout.outside:
         own = refs[:, column.references]
         if column.axes:
-            for row, array in enumerate(values[column]):
-                own[row, 0] = total, array.nbytes
-                own[row, 1:, 0] = [array.shape[axis] for axis in column.axes]
-                placed.append((total, array))
-                total += aligned(array.nbytes)
+            arrays = values[column]
+            shapes = np.array([a.shape for a in arrays], np.int64).reshape(rows, len(column.shape))
+            sizes = shapes.prod(axis=1) * column.dtype.itemsize
+            starts, room = end_to_end(sizes)
+            own[:, 0, 0], own[:, 0, 1] = starts + total, sizes
+            own[:, 1:, 0] = shapes[:, column.axes]
+            placed += zip(own[:, 0, 0].tolist(), arrays, strict=True)
+            total += room
         else:
             size = column.nbytes // column.parts
             own[..., 0] = total + size * np.arange(rows * column.parts).reshape(rows, column.parts)
             own[..., 1] = size
             placed.append((total, values[column]))
             total += aligned(rows * column.nbytes)
-    blobs = np.zeros(total, np.uint8)
+    blobs = (np.zeros if travels else np.empty)(total, np.uint8)
     for start, array in placed:
-        blobs[start : start + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
+        np.ndarray(array.shape, array.dtype, blobs, start)[...] = array
     if layout.shares_parts:
         _share(refs, blobs, layout.twins, lanes, streams)
     if any(column.compressed for column in layout.outside):
         return _compress(layout, refs, blobs)
-    return compact(refs, blobs) if layout.shares_parts else (refs, blobs)
+    return compact(refs, blobs) if layout.shares_parts and travels else (refs, blobs)
 
 
 @kernel

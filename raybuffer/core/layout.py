@@ -23,6 +23,7 @@ from raybuffer.core.field import (
     flatten,
     is_single,
     label,
+    name_of,
     nest,
     under,
 )
@@ -175,8 +176,8 @@ def schema_from_json(entries: list[dict[str, Any]]) -> dict[str, Any]:
     fields = {}
     for entry in entries:
         arguments = dict(entry)
-        key = tuple(arguments.pop("key"))
-        fields[key] = Field(**arguments)
+        key = name_of("key", list(arguments.pop("key")))
+        fields[tuple(key)] = Field(**arguments)
     return nest(fields)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from raybuffer.core.errors import ConfigError
-from raybuffer.core.spec import Limit, Queue, Spec, Uniform, View, span
+from raybuffer.core.spec import Limit, Queue, Spec, Uniform, View, most_samples, span
 
 
 class Census(NamedTuple):
@@ -37,15 +37,16 @@ def balance(limit: Limit, census: Census) -> float:
 
 
 def takes_distinct(spec: Spec) -> bool:
-    return isinstance(spec.sampler, Queue) or spec.sampler == Uniform(replace=False)
+    sampler = spec.sampler
+    return not sampler.replace if isinstance(sampler, Uniform) else isinstance(sampler, Queue)
 
 
 def check_batch_size(spec: Spec, n: int) -> None:
     """Refuses a batch that no amount of waiting could fill."""
-    if n > spec.capacity and takes_distinct(spec):
+    if takes_distinct(spec) and n > most_samples(spec, 1):
         raise ConfigError(
             f"{spec.sampler} serves no row twice in a batch, "
-            f"so a capacity of {spec.capacity:,} cannot fill a batch of {n:,}."
+            f"so a capacity of {spec.capacity:,} cannot fill a batch of {n:,} of {spec.view}."
         )
 
 

@@ -31,8 +31,8 @@ class Fetch(NamedTuple):
     as_samples: bool = False  # expand them by the spec's view, and leave out those that are gone
 
 
-def fetch(ring: Ring, request: Fetch) -> tuple[Selection | None, np.ndarray]:
-    """The samples, if there are any, and which of the keys they answer."""
+def fetch(ring: Ring, request: Fetch) -> tuple[Selection | None, np.ndarray, int]:
+    """The samples, if there are any; which keys they answer; and how many keys were evicted."""
     if request.by_slot:
         slots = ring.at_ordinals(request.keys)
     else:
@@ -46,10 +46,16 @@ def fetch(ring: Ring, request: Fetch) -> tuple[Selection | None, np.ndarray]:
             f"No row has id {request.keys[~found][0]}: it was evicted or never stored "
             f"({np.count_nonzero(~found):,} of the {len(found):,} ids are missing)."
         )
+    # A row may also be held, yet start no sample.
+    evicted = 0 if request.keys is None else int((ring.locate(request.keys[~found]) < 0).sum())
     if ring.layout is None:
-        return None, found
+        return None, found, evicted
     probability = 1 / max(ring.drawable(), 1)
-    return ring.select(slots[found], probability, fetched_view(ring.spec.view, request)), found
+    return (
+        ring.select(slots[found], probability, fetched_view(ring.spec.view, request)),
+        found,
+        evicted,
+    )
 
 
 def fetched_view(view: View, request: Fetch) -> View:

@@ -1,5 +1,6 @@
 """One shard's rows: what is written, evicted and drawn. It checks no limit and counts no read."""
 
+import math
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -53,6 +54,25 @@ def bookkeeping_bytes(spec: Spec, layout: Layout) -> int:
         + (8 + weighing.BYTES_PER_ROW if isinstance(spec.sampler, Prioritized) else 0)
         + (8 if isinstance(spec.sampler, Queue) else 0)
     )
+
+
+def row_budget(spec: Spec, layout: Layout, shards: int) -> float:
+    """What `max_bytes` leaves for the parts of a row that is alone in its shard."""
+    if spec.max_bytes is None:
+        return math.inf
+    return spec.max_bytes // shards - layout.row_bytes - bookkeeping_bytes(spec, layout)
+
+
+def check_max_bytes(spec: Spec, shards: int, chunk: Chunk) -> None:
+    if spec.max_bytes is None or not len(chunk):
+        return
+    parts = int(aligned(chunk.rows.refs[..., 1]).sum(axis=1).max())
+    if (excess := parts - row_budget(spec, chunk.layout, shards)) > 0:
+        most = spec.max_bytes // shards
+        raise SchemaError(
+            f"One row takes {most + excess:,} bytes, but max_bytes leaves its shard {most:,}. "
+            f"Nothing was stored."
+        )
 
 
 class Ring:
@@ -136,12 +156,7 @@ class Ring:
             return kept
         budget = share(self.spec.max_bytes, self.shard, self.shards)
         costs = np.full(len(chunk), self._row_bytes)  # newest first
-        alone = costs + aligned(chunk.rows.refs[..., 1]).sum(axis=1)
-        if alone.max() > budget:
-            raise SchemaError(
-                f"One row takes {alone.max():,} bytes, but max_bytes leaves its shard {budget:,}. "
-                f"Nothing was stored."
-            )
+        check_max_bytes(self.spec, self.shards, chunk)
         if chunk.layout.outside:
             blobs = distinct_blobs(np.ascontiguousarray(chunk.rows.refs[::-1]))
             np.add.at(costs, blobs.first // chunk.layout.references, aligned(blobs.sizes))

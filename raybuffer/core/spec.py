@@ -233,15 +233,22 @@ def share(total: int, shard: int, shards: int) -> int:
     return total // shards + (shard < total % shards)
 
 
+def most_samples(spec: Spec, shards: int) -> int:
+    """How many samples a full buffer can have drawable at once."""
+    if serves_tails(spec.view):
+        return spec.capacity
+    if isinstance(spec.sampler, Queue):
+        return spec.capacity // span(spec.view)
+    return spec.capacity - shards * (span(spec.view) - 1)
+
+
 def check_room(spec: Spec, shards: int) -> None:
     """Refuses a spec that could never be read when divided among that many shards."""
     smallest, length = spec.capacity // shards, span(spec.view)
     where = f"capacity {spec.capacity:,}" + (f" over {shards} shards" if shards > 1 else "")
     if smallest < length:
         raise ConfigError(f"{where} cannot hold one sample of {length:,} rows in each shard.")
-    most = spec.capacity if serves_tails(spec.view) else spec.capacity - shards * (length - 1)
-    if isinstance(spec.sampler, Queue) and spec.view == Window(length, crosses_episodes(spec.view)):
-        most = spec.capacity // length
+    most = most_samples(spec, shards)
     if spec.limit.min_size > most:
         raise ConfigError(
             f"min_size is {spec.limit.min_size:,}, but {where} holds at most {most:,} samples."

@@ -1,12 +1,14 @@
 """A writer's unsent rows, copied into the form in which they will travel."""
 
+import math
+import sys
 from typing import Any
 
 import numpy as np
 
-from raybuffer.core.convert import is_tensor
 from raybuffer.core.encode import encode
-from raybuffer.core.layout import Layout, inline_view
+from raybuffer.core.errors import SchemaError
+from raybuffer.core.layout import ALIGNMENT, Layout, inline_view
 from raybuffer.core.packed import CUT, Chunk
 from raybuffer.core.validate import leaves, one_value
 
@@ -14,7 +16,9 @@ _ndarray = np.ndarray
 
 
 class Stage:
-    def __init__(self, layout: Layout, room: int) -> None:
+    def __init__(self, layout: Layout, room: int, budget: float) -> None:
+        """`budget` is the most that the parts of one row may take."""
+        self._budget = budget
         self.layout, self.room, self.count = layout, room, 0
         self.varying_bytes = 0
         self._records = np.zeros((room, layout.row_bytes), np.uint8)
@@ -43,28 +47,36 @@ class Stage:
             values = [row[name] for name in self._names] if is_plain else leaves(self.layout, row)
         except KeyError:
             values = leaves(self.layout, row)
-        at = self.count
+        at, tensor = self.count, getattr(sys.modules.get("torch"), "Tensor", None)
         for value, (target, dtype, shape, exact, bounded, low, high, column) in zip(
             values, self._plan, strict=True
         ):
             kind = type(value)
+            if kind is tensor:
+                try:
+                    value, kind = value.numpy(), _ndarray
+                except (TypeError, RuntimeError):
+                    pass  # on a GPU, in a graph, or bfloat16: the slow path has it
             if kind is _ndarray:
                 if value.dtype is dtype and value.shape == shape:
                     target[at] = value
                     continue
-            elif kind in exact or (kind is bounded and low <= value <= high):
+            elif (
+                kind in exact
+                or (kind is bounded and low <= value <= high)
+                or (kind is int and bounded is float and -256 <= value <= 256)  # always exact
+            ):
                 target[at] = value
                 continue
-            elif is_tensor(value):
-                value = _shared_array(value)
-                if value.dtype is dtype and value.shape == shape:
-                    target[at] = value
-                    continue
             value = one_value(column, value)
             if column.axes:
                 value = value.copy()
                 self.varying_bytes += value.nbytes
             target[at] = value
+        if self._budget < math.inf:
+            staged = [column[at : at + 1] for column in self._columns]
+            if largest_row(self.layout, staged) > self._budget:
+                raise SchemaError("The row may be over max_bytes.")
         self.count = at + 1
 
     def put_many(self, values: list[Any], lanes: np.ndarray, priorities: np.ndarray | None) -> None:
@@ -79,7 +91,7 @@ class Stage:
             self.priorities[span], self.has_priorities = priorities, True
         self.count = span.stop
 
-    def take(self, keys: np.ndarray) -> Chunk:
+    def take(self, keys: np.ndarray, travels: bool) -> Chunk:
         """Empties the stage. The chunk shares its memory, so it must be sent before the next put."""
         rows, self.count, self.varying_bytes = self.count, 0, 0
         priorities = None
@@ -88,7 +100,7 @@ class Stage:
             self.priorities[:rows] = np.nan
         values = [column[:rows] for column in self._columns]
         chunk = encode(
-            self.layout, values, keys, self.lanes[:rows], priorities, self._records[:rows]
+            self.layout, values, keys, self.lanes[:rows], priorities, self._records[:rows], travels
         )
         if np.count_nonzero(cut := self.cut[:rows]):
             chunk.flags[cut] |= CUT
@@ -96,11 +108,14 @@ class Stage:
         return chunk
 
 
-def _shared_array(tensor: Any) -> Any:
-    try:
-        return tensor.numpy()
-    except (TypeError, RuntimeError):  # on a GPU, in a graph, or bfloat16: the slow path has it
-        return tensor
+def largest_row(layout: Layout, values: list[Any]) -> float:
+    """A bound on what the parts of any one of these rows take, if lz4 only makes them larger."""
+    sizes = [
+        max((array.nbytes for array in value), default=0) if column.axes else column.nbytes
+        for column, value in zip(layout.columns, values, strict=True)
+        if not column.is_inline
+    ]
+    return sum(sizes) * 1.01 + 2 * ALIGNMENT * layout.references
 
 
 def _scalars(dtype: np.dtype, shape: tuple[Any, ...]) -> tuple[Any, ...]:

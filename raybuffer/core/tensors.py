@@ -22,7 +22,7 @@ def as_tensor(array: np.ndarray) -> torch.Tensor:
         array = array.copy()
     if array.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+    return torch.from_numpy(array.view(np.uint64) if array.dtype.char == "Q" else array)
 
 
 def parse_device(device: Any) -> torch.device:

@@ -1,14 +1,17 @@
 """Reading the fields that a kernel cannot copy: compressed ones, and those of varying size."""
 
 import math
+from typing import Any
 
 import lz4.block
 import numpy as np
 import torch
 
+from raybuffer.core.errors import CheckpointError
+from raybuffer.core.field import BFLOAT16
 from raybuffer.core.layout import Column
 from raybuffer.core.storage import Source
-from raybuffer.core.tensors import torch_dtype
+from raybuffer.core.tensors import as_tensor, torch_dtype
 
 
 def expand_into(
@@ -34,54 +37,83 @@ def expand_into(
                     elif (known := expanded.get(offset)) is not None:
                         part = known
                     else:
-                        part = lz4.block.decompress(blobs[offset : offset + stored], size)
+                        part = _expanded(blobs[offset : offset + stored], size)
                         expanded[offset] = part
                     target[at : at + size] = part
                     at += size
 
 
-def varying_values(source: Source, column: Column, rows: np.ndarray) -> list[torch.Tensor]:
-    """One tensor for each of the rows, flattened. A row of padding gives an empty one."""
+def _expanded(blob: Any, size: int) -> bytes:
+    try:
+        part = lz4.block.decompress(blob, size)
+    except lz4.block.LZ4BlockError:
+        part = b""
+    if len(part) != size:
+        raise CheckpointError("A compressed field was already damaged when it was checkpointed.")
+    return part
+
+
+def varying_values(source: Source, column: Column, rows: np.ndarray) -> list[Any]:
+    """Each row's value, flattened, still in the source's memory. Padding gives an empty one.
+
+    On the host they are arrays, which NumPy slices several times faster than torch does.
+    """
     refs = source.refs[rows.ravel(), column.references]
     refs[rows.ravel() < 0] = 0
+    shapes = np.tile([size or 0 for size in column.shape], (len(refs), 1))
+    shapes[:, column.axes] = refs[:, 1:, 0]
     dtype, values = torch_dtype(column.dtype), []
-    for (offset, stored), *sizes in refs.tolist():
-        shape = list(column.shape)
-        for axis, (size, _) in zip(column.axes, sizes, strict=True):
-            shape[axis] = size
-        if not stored:
-            values.append(torch.empty(shape, dtype=dtype, device=source.device))
-            continue
+    for (offset, stored), shape in zip(refs[:, 0].tolist(), shapes.tolist(), strict=True):
         blob = source.blobs[offset : offset + stored]
-        if column.compressed:
-            nbytes = math.prod(shape) * column.dtype.itemsize
-            blob = np.frombuffer(lz4.block.decompress(blob, nbytes), np.uint8)
-        raw = torch.from_numpy(blob.copy()) if source.device is None else blob.clone()
-        values.append(raw.view(dtype).view(shape))
+        if source.device is not None:
+            value = blob.view(dtype).view(shape) if stored else blob.new_empty(shape, dtype=dtype)
+        else:
+            if column.compressed and stored:
+                blob = _expanded(blob, math.prod(shape) * column.dtype.itemsize)
+            value = np.ndarray(shape, column.dtype, blob)
+        values.append(value)
     return values
 
 
+def owned(values: list[Any]) -> list[torch.Tensor]:
+    """A copy of each value."""
+    if values and isinstance(values[0], torch.Tensor):
+        return [value.clone() for value in values]
+    convert = as_tensor if values and values[0].dtype == BFLOAT16 else torch.from_numpy
+    return [convert(value.copy()) for value in values]
+
+
 def padded(
-    column: Column, values: list[torch.Tensor], leading: torch.Size, device: torch.device
+    column: Column, values: list[Any], leading: torch.Size, device: torch.device
 ) -> tuple[torch.Tensor, np.ndarray]:
     """The values stacked, and their true sizes along the varying axes."""
     sizes = np.array([value.shape for value in values], np.int64).reshape(-1, len(column.shape))
     shape = [
         int(sizes[:, a].max(initial=0)) if n is None else n for a, n in enumerate(column.shape)
     ]
-    stacked = torch.zeros((len(values), *shape), dtype=torch_dtype(column.dtype), device=device)
-    # NumPy slices several times faster than torch does.
-    on_host = device.type == "cpu" and stacked.dtype is not torch.bfloat16
-    for row, value in zip(stacked.numpy() if on_host else stacked, values, strict=True):
-        filled = [slice(size) for size in value.shape]
-        row[tuple(filled)] = value.numpy() if on_host else value
-        for axis in column.axes if column.pad == "edge" and value.numel() else ():
-            size = value.shape[axis]
-            before, after = filled[:axis], filled[axis + 1 :]
-            row[(*before, slice(size, None), *after)] = row[
-                (*before, slice(size - 1, size), *after)
-            ]
-            filled[axis] = slice(None)
+    fills_all = column.pad == "edge" and sizes.all()
+    stacked: Any
+    if values and isinstance(values[0], np.ndarray):
+        stacked = (np.empty if fills_all else np.zeros)((len(values), *shape), column.dtype)
+    else:
+        stacked = torch.zeros((len(values), *shape), dtype=torch_dtype(column.dtype), device=device)
+    if fills_all and column.axes == (0,):
+        for row, value in zip(stacked, values, strict=True):
+            row[: len(value)], row[len(value) :] = value, value[-1]
+    else:
+        for row, value in zip(stacked, values, strict=True):
+            _fill(row, value, column)
     axes = (len(column.axes),) if len(column.axes) > 1 else ()
     lengths = np.ascontiguousarray(sizes[:, column.axes]).reshape((*leading, *axes))
+    stacked = as_tensor(stacked) if isinstance(stacked, np.ndarray) else stacked
     return stacked.view(*leading, *shape), lengths
+
+
+def _fill(row: Any, value: Any, column: Column) -> None:
+    filled = [slice(size) for size in value.shape]
+    row[tuple(filled)] = value
+    for axis in column.axes if column.pad == "edge" and all(value.shape) else ():
+        size = value.shape[axis]
+        before, after = filled[:axis], filled[axis + 1 :]
+        row[(*before, slice(size, None), *after)] = row[(*before, slice(size - 1, size), *after)]
+        filled[axis] = slice(None)

@@ -39,16 +39,17 @@ def _collect(layout: Layout, group: Any, prefix: Key, found: dict[Key, Any]) -> 
 
 def one_value(column: Column, value: Any) -> np.ndarray:
     """One row's value of a field, in the field's dtype."""
-    array = field_array(column.key, value)
+    is_plain = type(value) is np.ndarray and value.dtype is column.dtype
+    array = value if is_plain else field_array(column.key, value)
     if array.shape != column.shape:
-        fits = array.ndim == len(column.shape) and all(
-            size is None or size == got for size, got in zip(column.shape, array.shape, strict=True)
-        )
-        if not fits:
+        fixed: list[int | None] = list(array.shape)
+        for axis in column.axes if array.ndim == len(column.shape) else ():
+            fixed[axis] = None
+        if tuple(fixed) != column.shape:
             raise _wrong_shape(column, array.shape)
         if array.size * column.dtype.itemsize > MAX_FIELD_BYTES:
             raise refusal(column.key, f"one value is over the limit of {MAX_FIELD_BYTES:,} bytes")
-    return cast(column.key, array, column.dtype)
+    return array if is_plain else cast(column.key, array, column.dtype)
 
 
 def many_values(

@@ -23,6 +23,7 @@ from raybuffer.core.layout import Layout, layout_of
 from raybuffer.core.limit import check_batch_size
 from raybuffer.core.packed import CUT, ENDED, Chunk
 from raybuffer.core.reads import MAX_BATCH, Delivery, Fetch
+from raybuffer.core.ring import check_max_bytes
 from raybuffer.core.spec import (
     NStep,
     Prioritized,
@@ -319,6 +320,7 @@ class Verbs(ABC):
         if given is not None and not self._takes_priorities():
             given = None
         chunk = encode(layout, values, keys, np.zeros(n, np.int32), given)
+        check_max_bytes(self._spec, self._shards, chunk)
         if stream is None and n:
             view = self._spec.view
             if n < span(view) and not (serves_tails(view) and chunk.flags[-1] & ENDED):

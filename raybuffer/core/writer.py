@@ -1,5 +1,6 @@
 """The fast way to write, and the way to continue trajectories from call to call."""
 
+import math
 import secrets
 import threading
 import warnings
@@ -10,10 +11,12 @@ import numpy as np
 from raybuffer.core.convert import to_mask, to_priorities
 from raybuffer.core.encode import encode
 from raybuffer.core.errors import Closed, ConfigError, SchemaError
+from raybuffer.core.field import label
 from raybuffer.core.layout import Layout
 from raybuffer.core.packed import Chunk
+from raybuffer.core.ring import check_max_bytes, row_budget
 from raybuffer.core.spec import Queue, Spec, serves_tails, span
-from raybuffer.core.stage import Stage
+from raybuffer.core.stage import Stage, largest_row
 from raybuffer.core.validate import many_values
 
 if TYPE_CHECKING:
@@ -29,6 +32,8 @@ class Sink(Protocol):
 
     # Whether `send` can refuse a chunk, so that rows must go as they come.
     may_refuse: bool
+    # Whether chunks go to another process or a device, so that their size matters.
+    travels: bool
 
     def admit(self) -> int:
         """Waits until more may be written, and says how many rows. Raises an earlier failure."""
@@ -146,8 +151,8 @@ class Writer:
             leading, values = many_values(layout, rows, len(expected))
             if self._streams is not None and leading[-1] != self._streams:
                 raise SchemaError(
-                    f"This writer has {self._streams} streams, but the rows have {leading[-1]} "
-                    f"along that axis. Nothing was stored."
+                    f'field "{label(layout.columns[0].key)}": the axis of streams has '
+                    f"{leading[-1]}, but this writer has {self._streams}. Nothing was stored."
                 )
             lanes = self._every_lane
             if expected and expected[0] < 0:
@@ -162,15 +167,21 @@ class Writer:
         layout, (values, lanes, given) = self._buffer._fit(rows, len(expected), check)
         if given is not None and not self._buffer._takes_priorities():
             given = None
-        stage = self._stage
-        if stage is None or stage.layout is not layout or stage.count + len(lanes) > self._ready:
+        stage, spec = self._stage, self._buffer._spec
+        budget = row_budget(spec, layout, self._shards)
+        # Rows that max_bytes may refuse go alone, or they would take earlier steps with them.
+        is_risky = budget < math.inf and largest_row(layout, values) > budget
+        is_stale = stage is None or stage.layout is not layout
+        if is_stale or is_risky or stage.count + len(lanes) > self._ready:
             self._send()
             allowed = self._sink.admit()
-            if stage is None or stage.layout is not layout:
-                stage = self._stage = Stage(layout, self._chunk_rows(layout))
+            if is_stale:
+                stage = self._stage = Stage(layout, self._chunk_rows(layout), budget)
             self._ready = 0 if self._sink.may_refuse else min(allowed, stage.room)
-        if len(lanes) > self._ready:
-            self._dispatch(encode(layout, values, self._keys, lanes, given))
+        if is_risky or len(lanes) > self._ready:
+            chunk = encode(layout, values, self._keys, lanes, given)
+            check_max_bytes(spec, self._shards, chunk)
+            self._dispatch(chunk)
             self._ready = 0
             return
         self._sink.expect()
@@ -192,7 +203,7 @@ class Writer:
         """Hands what is staged to the sink, without waiting."""
         self._ready = 0
         if self._stage is not None and (self._stage.count or np.count_nonzero(self._cuts)):
-            self._dispatch(self._stage.take(self._keys))
+            self._dispatch(self._stage.take(self._keys, self._sink.travels))
 
     def _dispatch(self, chunk: Chunk) -> None:
         if np.count_nonzero(self._cuts):

@@ -126,9 +126,7 @@ def _start(
             "resources": placement.resources,
         }
         options = {"name": recipe.shard_name(index), "max_concurrency": _CONCURRENCY}
-        shards.append(
-            _Shard.options(**options, **resources, **common).remote(recipe, index)
-        )
+        shards.append(_Shard.options(**options, **resources, **common).remote(recipe, index))
         started.append(shards[-1])
     # In its own group a shard is sure of its place, and a restore may rightly take long.
     is_bounded = placement.group is not None and recipe.restore is None

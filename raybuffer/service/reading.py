@@ -187,32 +187,26 @@ class Reading:
         """The shares of a batch of given rows, and how many of those are gone."""
         peers, keys = self._peers, request.keys
         if peers.count == 1:
-            found = [await self._shard.found(caller, request, delivery)]
-            return [s for s, _ in found if s], int(np.count_nonzero(~found[0][1]))
+            share, _, evicted = await self._shard.found(caller, request, delivery)
+            return [share] if share else [], evicted
         if keys is None:
-            found = await peers.every("found", caller, request, delivery)
-            asked = np.split(
-                np.arange(sum(len(f) for _, f in found)), np.cumsum([len(f) for _, f in found])[:-1]
-            )
+            answers = await peers.every("found", caller, request, delivery)
+            ends = np.cumsum([0, *(len(found) for _, found, _ in answers)])
+            asked = [np.arange(start, stop) for start, stop in itertools.pairwise(ends)]
         else:
             owners = shards_of(keys, peers.count)
-            indices = {
-                index: np.flatnonzero(owners == index) for index in np.unique(owners).tolist()
-            }
-            indices = indices or {self._shard.index: np.arange(0)}
-            calls = {
-                i: (caller, request._replace(keys=keys[at]), delivery) for i, at in indices.items()
-            }
-            found, asked = await peers.gather("found", calls), list(indices.values())
-        kept = np.sort(
-            np.concatenate([at[flags] for at, (_, flags) in zip(asked, found, strict=True)])
-        )
+            holders = np.unique(owners).tolist() or [self._shard.index]
+            asked = [np.flatnonzero(owners == index) for index in holders]
+            calls = [(caller, request._replace(keys=keys[at]), delivery) for at in asked]
+            answers = await peers.gather("found", dict(zip(holders, calls, strict=True)))
+        answered = [at[found] for at, (_, found, _) in zip(asked, answers, strict=True)]
+        order = np.sort(np.concatenate(answered))
         shares = [
-            share._replace(places=np.searchsorted(kept, at[flags]).astype(np.int32))
-            for at, (share, flags) in zip(asked, found, strict=True)
+            share._replace(places=np.searchsorted(order, at).astype(np.int32))
+            for at, (share, _, _) in zip(answered, answers, strict=True)
             if share is not None
         ]
-        return shares, sum(map(len, asked)) - len(kept)
+        return shares, sum(evicted for _, _, evicted in answers)
 
     # Answering
 
@@ -268,16 +262,16 @@ class Reading:
             shard.commit(request.ticket, [*earlier, (more, freeze(shares[-1]))])
         return shares
 
-    def found(self, request: Fetch, delivery: Delivery) -> tuple[Share | None, np.ndarray]:
+    def found(self, request: Fetch, delivery: Delivery) -> tuple[Share | None, np.ndarray, int]:
         ring = self._shard.ring
-        selection, found = fetch(ring, request)
+        selection, found, evicted = fetch(ring, request)
         if selection is None:
-            return None, found
+            return None, found, evicted
         wanted = (
             None if delivery.fields is None else ring.table.storage.layout.select(delivery.fields)
         )
         view = fetched_view(ring.spec.view, request)
-        return self._packed(view, selection, delivery.slots, wanted), found
+        return self._packed(view, selection, delivery.slots, wanted), found, evicted
 
     def _packed(self, view: View, selection: Selection, slots: bool, wanted: Any = None) -> Share:
         ring = self._shard.ring

@@ -112,7 +112,7 @@ class Sender:
 class RemoteSink:
     """Sends a writer's chunks without waiting for them, up to a bound."""
 
-    may_refuse = False
+    may_refuse, travels = False, True
 
     def __init__(self, link: Link, spec: Spec, writer: Writer, timeout: float | None) -> None:
         self._link, self._spec, self._writer, self._timeout = link, spec, writer, timeout

@@ -63,7 +63,10 @@ def _load_shard(manifest: Manifest, ring: Ring) -> None:
     saved = manifest.shards[ring.shard]
     if ring.layout is not None:
         most = ring.capacity * (2 if isinstance(ring.spec.sampler, Queue) else 1)
-        for chunk in read_chunks(manifest, ring.shard, ring.layout, min(saved.rows, most)):
+        rows = min(saved.rows, most)
+        # Each row goes back to its old slot, so that prioritized draws go on as they would have.
+        ring.state.head = ring.state.tail = max(saved.counters.head - rows, 0) % ring.table.slots
+        for chunk in read_chunks(manifest, ring.shard, ring.layout, rows):
             ring.append(chunk)
     ring.state.next_id = saved.counters.next_id
     if ring.spec.capacity == manifest.spec.capacity:

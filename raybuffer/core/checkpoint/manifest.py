@@ -40,6 +40,7 @@ class File(_Strict):
 
 class Counters(_Strict):
     next_id: Annotated[int, pydantic.Field(ge=0, lt=2**63)]
+    head: Count
     written: Count
     stored: Count
     sampled: Signed

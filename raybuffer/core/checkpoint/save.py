@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import secrets
 import shutil
 import time
@@ -31,6 +32,7 @@ from raybuffer.core.ring import Ring
 from raybuffer.core.spec import Queue, Spec, spec_to_json
 
 SEGMENT_BYTES = 8 << 20
+_OWN_FILE = re.compile(rf"\d+-(index|rows-\d+)\.safetensors|{re.escape(MANIFEST)}")
 
 
 class Segment(NamedTuple):
@@ -190,7 +192,7 @@ def commit(folder: Path, spec: Spec, shards: list[dict[str, Any]], service: str 
         os.replace(folder / MANIFEST, path / MANIFEST)
         _sync(path)
         for other in path.iterdir():
-            if DATA_FOLDER.fullmatch(other.name) and other != folder:
+            if other != folder and _is_data(other):
                 shutil.rmtree(other, ignore_errors=True)
 
 
@@ -209,10 +211,17 @@ def _is_replaceable(path: Path) -> bool:
     if not path.is_dir():
         return False
     names = {entry.name for entry in path.iterdir()}
-    others = {name for name in names if not DATA_FOLDER.fullmatch(name)}
+    others = {name for name in names if not _is_data(path / name)}
     if not others or (others == {MANIFEST} and len(names) > 1):  # its manifest may be damaged
         return True
     return _manifest_entries(path).get("format") == FORMAT
+
+
+def _is_data(folder: Path) -> bool:
+    """Whether a save made this folder. Its name alone could be a user's."""
+    if not DATA_FOLDER.fullmatch(folder.name) or folder.is_symlink() or not folder.is_dir():
+        return False
+    return all(_OWN_FILE.fullmatch(entry.name) for entry in folder.iterdir())
 
 
 def _is_current(folder: Path) -> bool:
