@@ -76,7 +76,7 @@ def _window(operation, seconds, finish, least_calls, stride):
     calls, start = 0, time.perf_counter()
     while calls < least_calls or time.perf_counter() - start < seconds:
         for _ in range(stride):
-            operation()
+            _last = operation()  # held while the next is made, as in a learner's loop
         calls += stride
     if finish:
         finish()

@@ -1,0 +1,102 @@
+"""Sets up the peers' environments, and runs each job in one of them, on loopback."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from timing import ONE_THREAD
+
+from raybuffer.service.private_ray import quiet_environment
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+OUT = ROOT / "out" / "bench"
+PATIENCE = 900  # seconds for one job
+PRIVATE_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c"]
+PRIVATE_NETWORK += ['PATH=$PATH:/usr/sbin:/sbin ip link set lo up && exec "$@"', "sh"]
+LIBRARIES = ("cpprb", "dm-reverb", "numpy", "ray", "stable_baselines3", "torch", "torchrl")
+
+
+def python_of(environment):
+    """That environment's interpreter. It is installed first, unless it is up to date."""
+    if environment is None:
+        return sys.executable
+    requirements = HERE / "requirements" / f"{environment}.txt"
+    folder = ROOT / f".venv-bench-{environment}"
+    python, installed = folder / "bin" / "python", folder / "installed.txt"
+    if not installed.exists() or installed.read_text() != requirements.read_text():
+        print(f"Installing {folder.name}, once.", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([python, "-m", "pip", "install", "-q", "-r", requirements], check=True)
+        shutil.copy(requirements, installed)
+    return str(python)
+
+
+def versions(environment):
+    script = "from importlib.metadata import *\nfor d in distributions(): print(d.name, d.version)"
+    listed = subprocess.check_output([python_of(environment), "-c", script], text=True)
+    found = dict(line.split() for line in listed.splitlines())
+    return {name: found[name] for name in LIBRARIES if name in found}
+
+
+class Run:
+    """Runs jobs one after another, and gathers their figures. A failed job ends no other."""
+
+    def __init__(self, seconds, scale=1.0, blas_threads=1):
+        self.settings = {"seconds": seconds, "scale": scale}
+        self.threads = ONE_THREAD | {"OPENBLAS_NUM_THREADS": str(blas_threads)}
+        self.figures, self.failures, self.versions = {}, {}, {}
+
+    def job(self, label, function, environment=None, variables=(), private_network=False, **given):
+        command = [*PRIVATE_NETWORK * private_network, python_of(environment), HERE / "job.py"]
+        if (name := environment or "raybuffer") not in self.versions:
+            self.versions[name] = versions(environment)
+        print(f"{label} ...", end="", file=sys.stderr, flush=True)
+        started = time.perf_counter()
+        # A short name: Ray's sockets lie under it, and a socket's path is limited.
+        with tempfile.TemporaryDirectory(prefix="rb", ignore_cleanup_errors=True) as home:
+            figures, log = Path(home, "figures"), Path(home, "log")
+            figures.touch()
+            job = {"function": function, "arguments": given, "path": str(figures), **self.settings}
+            settings = quiet_environment(home) | self.threads | dict(variables)
+            status = _wait([*command, json.dumps(job)], settings | {"RAY_TMPDIR": home}, log)
+            for line in figures.read_text().splitlines():
+                self.figures |= json.loads(line)
+            print(f" {time.perf_counter() - started:.0f} s", file=sys.stderr)
+            if status:
+                self.failures[label] = f"{status}\n{log.read_text(errors='replace')[-4000:]}"
+                print(f"{label} failed: {self.failures[label]}", file=sys.stderr)
+
+    def save(self, path, **more):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        kept = {"settings": self.settings | self.threads, "versions": self.versions, **more}
+        kept |= {"figures": self.figures, "failures": self.failures}
+        path.write_text(json.dumps(kept, indent=1) + "\n")
+
+
+def _wait(command, variables, log):
+    """Returns what went wrong, if anything. Nothing that the job started outlives it."""
+    paths = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | variables | {"PYTHONPATH": paths}
+    try:
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                command, env=environment, stdout=output, stderr=output, start_new_session=True
+            )
+    except FileNotFoundError as error:
+        return f"it needs {error.filename}"
+    try:
+        return f"exit status {process.returncode}" if process.wait(PATIENCE) else None
+    except subprocess.TimeoutExpired:
+        return f"no end after {PATIENCE} s"
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
