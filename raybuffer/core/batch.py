@@ -72,7 +72,7 @@ class Batch:
 
     def __getitem__(self, name: Name) -> Any:
         """A field or a group of fields, by a name such as "obs", "obs/arm" or ("obs", "arm")."""
-        if (name,) in self._fields and "data" not in self.__dict__:
+        if isinstance(name, str) and (name,) in self._fields and "data" not in self.__dict__:
             return self._fields[(name,)]
         if not isinstance(name, str | tuple):
             raise TypeError(

@@ -63,7 +63,8 @@ def _parts(
 ) -> tuple[np.ndarray, np.ndarray]:
     rows = len(lanes)
     refs = np.zeros((rows, layout.references, 2), np.int64)
-    placed, total = [], 0
+    placed: list[tuple[int, np.ndarray]] = []
+    total = 0
     for column in layout.outside:
         own = refs[:, column.references]
         if column.axes:

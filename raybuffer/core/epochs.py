@@ -9,7 +9,7 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False)
 class Epochs:
-    """An iterable of batches, with a `len`. It pins no rows, and each iterator has its own cursor."""
+    """An iterable of batches, with a `len`. It pins no rows; each iterator has its own cursor."""
 
     _read: Callable[[np.ndarray], Any]
     _ids: np.ndarray

@@ -18,7 +18,7 @@ _HEAVIEST = 1e290  # so that a sum of weights cannot overflow
 
 class Priorities:
     def __init__(self, sampler: Prioritized, raw: Array, status: Array) -> None:
-        """`raw` holds each slot's priority as given. An empty `status` means all rows are drawable."""
+        """`raw` holds each slot's priority as given. With no `status`, every row is drawable."""
         self._sampler, self._raw, self._status = sampler, raw, status
         sizes = [len(raw)]
         while len(sizes) < 2 or sizes[-1] > 8:

@@ -53,7 +53,7 @@ class Stage:
         ):
             kind = type(value)
             if kind is tensor:
-                try:
+                try:  # noqa: SIM105 (suppress() costs more than the copy)
                     value, kind = value.numpy(), _ndarray
                 except (TypeError, RuntimeError):
                     pass  # on a GPU, in a graph, or bfloat16: the slow path has it
@@ -92,7 +92,7 @@ class Stage:
         self.count = span.stop
 
     def take(self, keys: np.ndarray, travels: bool) -> Chunk:
-        """Empties the stage. The chunk shares its memory, so it must be sent before the next put."""
+        """Empties the stage. The chunk shares its memory, so send it before the next put."""
         rows, self.count, self.varying_bytes = self.count, 0, 0
         priorities = None
         if self.has_priorities:

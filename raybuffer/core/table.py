@@ -166,7 +166,7 @@ class Table:
         state.spent += total
 
     def raise_floor(self, tail: int) -> None:
-        """Tells readers, and a later recovery, that the rows before `tail` can no longer be read."""
+        """Tells readers, and a later recovery, that the rows before `tail` are gone."""
         if tail <= self.header.item(FLOOR_POSITION):
             return
         if self.before_overwrite is not None:

@@ -22,7 +22,7 @@ def draw_uniform(
     length: int,
     replace: bool,
 ) -> Array:
-    """The slots of n samples among the `size` rows from slot `first`, of which `drawable` start one.
+    """The slots of n samples among `size` rows from slot `first`, `drawable` of which qualify.
 
     `length` is 0 for the spec's own view.
     """

@@ -1,4 +1,4 @@
-"""The verbs that a Buffer and a Handle share: their contracts, and the checks of their arguments."""
+"""The verbs that a Buffer and a Handle share: their contracts and their arguments' checks."""
 
 import hashlib
 import numbers
@@ -162,7 +162,7 @@ class Verbs(ABC):
 
     @abstractmethod
     def save(self, path: Any) -> Any:
-        """*ref*: Writes a checkpoint atomically. It replaces an older one there, and nothing else."""
+        """*ref*: Writes a checkpoint atomically. It replaces only an older one."""
 
     @abstractmethod
     def clear(self) -> Any:
@@ -220,10 +220,11 @@ class Verbs(ABC):
         ids: Any = None,
         order: tuple[int | None, bool, int, int] = (None, False, 0, 1),
     ) -> Epochs:
-        sizes = checks.whole("batch_size", batch_size), checks.whole("n_epochs", n_epochs, 0)
+        batch_size = checks.whole("batch_size", batch_size)
+        n_epochs = checks.whole("n_epochs", n_epochs, 0)
         read = partial(self._fetch_samples, self._delivery(None, device, finish))
         chosen = resolve(self._ids(drawable=True)) if ids is None else ids
-        return Epochs(read, to_ids(chosen), *sizes, *order)
+        return Epochs(read, to_ids(chosen), batch_size, n_epochs, *order)
 
     def _declare(self, schema: Schema) -> None:
         """Offers a schema, which the buffer takes if it has none yet."""

@@ -80,7 +80,7 @@ class Block:
                 batch = self._assemble(copies, self._beta) if self._is_whole(parts) else None
             else:
                 batch = self._assemble(parts, self._beta)
-                batch = batch if self._is_whole(parts) else None  # type: ignore[assignment]
+                batch = batch if self._is_whole(parts) else None
             if batch is not None:
                 self.left -= 1
                 return batch

@@ -39,7 +39,7 @@ def result_of(ref: Any, timeout: float | None = None) -> Any:
 
 
 class Channel:
-    """For writes. Their outcomes are watched, so a failure is noticed even if its ref is dropped."""
+    """For writes. Their outcomes are watched, so a failure shows even if its ref is dropped."""
 
     def __init__(self, actors: list[Any], on_failure: Callable[[BaseException], None]) -> None:
         self._actors, self._on_failure = actors, on_failure

@@ -28,7 +28,7 @@ MAX_NAME_LENGTH = 256
 _ENDLESS = {"max_restarts": -1, "max_task_retries": -1, "enable_task_events": False}
 _Keeper: Any = ray.remote(Keeper)
 _Shard: Any = ray.remote(Shard)
-# Calls that wait count against this, and at the limit they would block the calls that they wait for.
+# Calls that wait count against this, and at the limit would block the calls that they wait for.
 _CONCURRENCY = 100_000
 
 

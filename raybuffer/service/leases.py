@@ -34,7 +34,7 @@ class Leases:
         self._loans.pop(reader, None)
 
     def expire(self, ring: Ring) -> bool:
-        """Cuts the streams and returns the credit of silent clients. Says whether there were any."""
+        """Cuts the streams and returns the credit of silent clients. True if there were any."""
         now, checked, self._checked = time.monotonic(), self._checked, time.monotonic()
         if now - checked > LEASE_SECONDS / 2:  # it was this shard that stood still
             self._streams = {}

@@ -58,7 +58,7 @@ class Link:
             raise DataLost(self._news.popleft())
 
     def caller(self, channel: Channel | None = None) -> Caller:
-        """For a call that must see all that was written before it, by default through the handle."""
+        """For a call that must see what was written before it, by default through the handle."""
         self.check()
         self.flush()
         return Caller(self.id, self._born, (channel or self.channel).after())

@@ -30,7 +30,7 @@ class Whereabouts(NamedTuple):
 
 
 def token_of(ring: Ring) -> tuple[int, int]:
-    """Names a ring's memory. An arena on a device moves when it grows, so its size is part of it."""
+    """Names a ring's memory. An arena on a device moves when it grows, so its size counts."""
     storage = ring.table.storage
     return ring.table.header.item(TOKEN), 0 if storage.device is None else len(storage.blobs)
 

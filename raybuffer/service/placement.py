@@ -43,8 +43,9 @@ def check_cluster(spec: Spec, placement: Placement) -> None:
     suitable = [node.get("memory", 0) for node in nodes if _holds(node, others)]
     if suitable and bundle["memory"] > max(suitable) > 0:
         raise PlacementError(
-            f"Each shard needs {size_text(bundle['memory'])} of memory, but the largest node offers "
-            f"{size_text(max(suitable))}. Lower the capacity, use more shards, or use Disk(...)."
+            f"Each shard needs {size_text(bundle['memory'])} of memory, but the largest node "
+            f"offers {size_text(max(suitable))}. Lower the capacity, use more shards, "
+            f"or use Disk(...)."
         )
 
 
@@ -118,5 +119,6 @@ def _shortfall(placement: Placement, bundle: dict[str, float]) -> str:
     return (
         f"{_asked(placement, bundle)} (strategy {placement.strategy}), but the cluster has "
         f"{_amounts({name: total.get(name, 0) for name in bundle})} on {nodes} "
-        f"node{'s' * (nodes != 1)}, with {_amounts({name: free.get(name, 0) for name in bundle})} free."
+        f"node{'s' * (nodes != 1)}, with "
+        f"{_amounts({name: free.get(name, 0) for name in bundle})} free."
     )

@@ -43,7 +43,11 @@ def start(**arguments: Any) -> None:
         with mock.patch.dict(os.environ, quiet_environment(home)):
             return start_api_server(*args, **kwargs)
 
-    defaults = {"address": "local", "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+    defaults: dict[str, Any] = {
+        "address": "local",
+        "include_dashboard": False,
+        "_node_ip_address": "127.0.0.1",
+    }
     with (
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read at Ray's import
         mock.patch.object(services, "start_api_server", start_quietly),

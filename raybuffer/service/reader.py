@@ -73,7 +73,7 @@ class Reader(Batches):
         self._call: tuple[int, Any] | None = None  # its lead and its ref
         self._size, self._began = 1, 0.0
         self._lock = threading.RLock()
-        self._unclaimed: deque[asyncio.Future[Batch]] = deque()
+        self._unclaimed: deque[asyncio.Future[Any]] = deque()
         self._link.readers.add(self)
         if self._home is not None:
             ticker.repeat(RENEW_SECONDS, self._renew)
@@ -83,7 +83,9 @@ class Reader(Batches):
             raise StopAsyncIteration
         # Kept until it is delivered, so that a cancelled wait loses none of a queue's rows.
         if not self._unclaimed:
-            self._unclaimed.append(asyncio.ensure_future(asyncio.to_thread(next, self, None)))
+            self._unclaimed.append(
+                asyncio.ensure_future(asyncio.to_thread(lambda: next(self, None)))
+            )
         waited = self._unclaimed[0]
         try:
             batch = await asyncio.shield(waited)

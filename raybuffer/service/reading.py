@@ -216,7 +216,7 @@ class Reading:
         return receipt if isinstance(receipt, list) else []
 
     def shares(self, request: Draw, counts: np.ndarray, fraction: float) -> list[Share]:
-        """This shard's samples for each batch. `fraction` is its chance of giving any one sample."""
+        """This shard's samples for each batch. `fraction` is its chance of giving any one."""
         shard, ring = self._shard, self._shard.ring
         view, spec, samples = request.view or ring.spec.view, ring.spec, int(counts.sum())
         if isinstance(spec.sampler, Queue):

@@ -54,5 +54,5 @@ def find_actor(name: str) -> Any:
 
 
 def is_up(actor: Any) -> bool:
-    """False once Ray has told this process that the actor is restarting or dead. It makes no call."""
+    """False once Ray has told us that the actor is restarting or dead. Makes no call."""
     return actor._get_local_state() not in (3, 4)  # RESTARTING and DEAD in Ray's ActorState

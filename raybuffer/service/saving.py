@@ -60,7 +60,7 @@ class Saving:
 
     async def save_periodically(self, plan: Checkpoints) -> None:
         directory = Path(plan.directory)
-        # After a restart the clock runs from the last checkpoint, or crashes could put it off for ever.
+        # The clock runs on across restarts, or frequent crashes would put checkpoints off for ever.
         last = float(self._shard.recipe.noted("saved at") or time.time())
         while True:
             self._shard.recipe.note("saved at", str(last))

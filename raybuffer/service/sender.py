@@ -71,7 +71,8 @@ class Sender:
             if empty := sum(shard.size == 0 for shard in shards):
                 warnings.warn(
                     f"{empty} of {len(shards)} shards are empty while another is full: a stream "
-                    f"whose windows cross episodes stays on one shard. Use more streams or fewer shards.",
+                    f"whose windows cross episodes stays on one shard. "
+                    f"Use more streams or fewer shards.",
                     stacklevel=2,
                 )
 

@@ -195,8 +195,8 @@ class Shard:
         await self._saving.save(Path(path))
 
     async def whereabouts(self, gpu: str | None) -> Whereabouts | None:
-        files = map(self._durable.region_file, ("table", "arena"))
-        return whereabouts(self.ring, *files, gpu) if CAN_SHARE else None
+        table, arena = map(self._durable.region_file, ("table", "arena"))
+        return whereabouts(self.ring, table, arena, gpu) if CAN_SHARE else None
 
     async def close(self) -> None:
         """Fails every waiting call, and frees the memory even if readers still map it."""
@@ -300,7 +300,7 @@ class Shard:
             raise self._failure
 
     async def _catch_up_with(self, caller: Caller | None) -> None:
-        """Waits for the caller's earlier writes, and tells it of a loss that it has not heard of."""
+        """Waits for the caller's earlier writes, and tells it of any loss that is news to it."""
         self._check_open()
         if caller is None:
             return
@@ -339,7 +339,7 @@ class Shard:
         await self._catch_up()
         limit = self.ring.spec.limit
         if limit.samples_per_insert is not None:
-            # This shard's part of the balance went back in time, which could stall one side for long.
+            # This shard's part of the balance went back in time, which could stall a side.
             answers = await self.peers.all("census", None, None, None)
             whole = total(census for census, _ in answers.values())
             now, slack = balance(limit, whole), slack_of(limit)

@@ -112,8 +112,8 @@ def send_chunk(chunk: Chunk) -> tuple[Any, ...]:
 
 def receive_chunk(message: tuple[Any, ...]) -> Chunk:
     text, (records, refs, blobs), labels = message
-    # Small arrays are copied so that kernels meet one type, and need not also compile for read-only.
-    copies = (None if array is None else array.copy() for array in labels)
+    # Small arrays are copied so that kernels meet one type, and do not compile twice.
+    copies: list[Any] = [None if array is None else array.copy() for array in labels]
     return Chunk(layout_from(text), Packed(records, refs.copy(), blobs), *copies)
 
 

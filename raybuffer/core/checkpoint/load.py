@@ -25,7 +25,8 @@ def spec_for(manifest: Manifest, spec: Spec) -> Spec:
         if saved.get(key) != asked.get(key):
             raise ConfigError(
                 f'field "{label(key)}" is {saved.get(key, "absent")} in {manifest.path}, '
-                f"but {asked.get(key, 'absent')} in the spec. Leave the schema out to use the saved."
+                f"but {asked.get(key, 'absent')} in the spec. "
+                f"Without a schema, the saved one is used."
             )
     return spec
 
