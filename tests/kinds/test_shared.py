@@ -1,0 +1,173 @@
+"""What holds for all five kinds."""
+
+import copy
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pytest
+import ray
+import torch
+from gymnasium.spaces import Box
+from tensordict import TensorDict
+
+import raybuffer as rb
+from raybuffer import kinds
+
+
+class Use(NamedTuple):
+    """How to make a kind, write the number n to it, and draw some numbers back."""
+
+    kind: type
+    arguments: Callable
+    write: Callable
+    sample: Callable
+    numbers: Callable
+
+    def fill(self, buffer, numbers):
+        return [self.write(buffer, torch.tensor([float(n)])) for n in numbers]
+
+
+SPACE = Box(0, 99, (1,))
+USES = [
+    Use(
+        kinds.RingBuffer,
+        lambda device: (40, device),
+        lambda buffer, n: buffer.store({"n": n}),
+        lambda buffer: buffer.sample(8),
+        lambda batch: batch["n"],
+    ),
+    Use(
+        kinds.TensorDictBuffer,
+        lambda device: (device, "cpu", 40),
+        lambda buffer, n: buffer.add(TensorDict(n=n)),
+        lambda buffer: buffer.sample_batch(8),
+        lambda batch: batch["n"],
+    ),
+    Use(
+        kinds.OffPolicyBuffer,
+        lambda device: (SPACE, SPACE, 40, 8, device),
+        lambda buffer, n: buffer.store(obs=n, act=n, reward=0, cost=0, done=0, next_obs=n),
+        lambda buffer: buffer.sample_batch(),
+        lambda batch: batch["obs"],
+    ),
+    Use(
+        kinds.EpisodeBuffer,
+        lambda device: (40, device),
+        lambda buffer, n: buffer.push(n, n, n, n),
+        lambda buffer: buffer.sample(8),
+        lambda batch: batch[0],
+    ),
+    Use(
+        kinds.SequenceBuffer,
+        lambda device: ((1,), 1, 40, device),
+        lambda buffer, n: buffer.add(n, n, 0, n, False),
+        lambda buffer: buffer.sample(4, 2),
+        lambda batch: batch.observations,
+    ),
+]
+every_kind = pytest.mark.parametrize("use", USES, ids=lambda use: use.kind.__name__)
+
+
+def drawn(use, device="cpu", **options):
+    buffer = use.kind(*use.arguments(device), **options)
+    use.fill(buffer, range(30))
+    return use.numbers(use.sample(buffer))
+
+
+@every_kind
+def test_a_seed_fixes_the_samples_whatever_the_storage(use, tmp_path):
+    expected = drawn(use, seed=1)
+    for storage in ("cpu", "torch:cpu", rb.Disk(tmp_path)):
+        assert use.kind(*use.arguments("cpu"), storage=storage).buffer.spec.storage == storage
+        assert torch.equal(drawn(use, seed=1, storage=storage), expected)
+    assert not torch.equal(drawn(use, seed=2), expected)
+
+
+@every_kind
+def test_a_local_copy_has_its_own_rows(use):
+    buffer = use.kind(*use.arguments("cpu"))
+    use.fill(buffer, range(8))
+    for twin in (copy.deepcopy(buffer), pickle.loads(pickle.dumps(buffer))):
+        use.fill(twin, [8])
+        assert (len(twin), len(buffer)) == (9, 8)
+
+
+@every_kind
+def test_an_unknown_or_absent_device_is_refused_at_construction(use):
+    with pytest.raises(rb.ConfigError, match="device"):
+        use.kind(*use.arguments("gpu"))
+    with pytest.raises(rb.Error, match="CUDA"):
+        use.kind(*use.arguments(f"cuda:{torch.cuda.device_count()}"))
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@every_kind
+def test_samples_arrive_on_the_gpu(use):
+    on_gpu = drawn(use, "cuda", seed=1)
+    assert on_gpu.is_cuda
+    assert torch.equal(on_gpu.cpu(), drawn(use, seed=1))
+
+
+@every_kind
+def test_a_served_sample_waits_for_the_writers(remote, use):
+    buffer = remote.make(use.kind, *use.arguments("cpu"))
+    waiting = use.sample(buffer)
+    assert not ray.wait([waiting], timeout=0.05)[0]
+    use.fill(pickle.loads(pickle.dumps(buffer)), [7] * 8)
+    assert use.numbers(remote.get(waiting)).flatten().tolist() == [7] * 8
+
+
+@every_kind
+def test_rows_outlive_a_killed_shard(ray_session, use):
+    with use.kind.remote(*use.arguments("cpu")) as buffer:
+        ray.get(use.fill(buffer, range(4)))
+        os.kill(ray.get(buffer.buffer.stats()).shards[0].pid, signal.SIGKILL)
+        ray.get(use.fill(buffer, range(4, 8)), timeout=60)
+        seen = [use.numbers(ray.get(use.sample(buffer))).flatten() for _ in range(30)]
+        assert set(torch.cat(seen).tolist()) == set(range(8))
+        assert (len(buffer), ray.get(buffer.buffer.stats()).restarts) == (8, 1)
+
+
+def test_remote_takes_the_arguments_of_serve_and_works_in_a_task(ray_session, tmp_path):
+    @ray.remote(num_cpus=0)
+    def add_one_more(ring, batch):
+        ray.get(ring.store({"n": batch["n"] + 1}))
+
+    local = kinds.RingBuffer(8, "cpu")
+    local.store({"n": torch.tensor([1])})
+    local.buffer.save(tmp_path / "saved")
+    options = {"placement": rb.Placement(shards=2), "name": "amp", "restore": tmp_path / "saved"}
+    ring = kinds.RingBuffer.remote(8, device="cpu", seed=0, **options)
+    try:
+        ray.get(add_one_more.remote(ring, ring.sample(1)), timeout=60)
+        assert set(ray.get(ring.sample(100))["n"].tolist()) == {1, 2}
+        assert len(ray.get(rb.connect("amp").stats()).shards) == 2
+    finally:
+        ring.shutdown()
+    with pytest.raises(rb.ConfigError):
+        rb.connect("amp")
+
+
+def test_local_kinds_and_a_refused_remote_start_no_ray():
+    program = """
+import sys, torch
+from raybuffer.kinds import RingBuffer
+with RingBuffer(4, "cpu") as ring:
+    ring.store({"n": torch.ones(2)})
+    ring.sample(1)
+assert "ray" not in sys.modules
+try:
+    RingBuffer.remote(0, "cpu")
+except ValueError as error:
+    print(error)
+assert "ray" not in sys.modules
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "buffer_size" in done.stdout
