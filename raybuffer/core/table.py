@@ -172,9 +172,9 @@ class Table:
         if self.before_overwrite is not None:
             self.before_overwrite(tail)
         is_empty = tail >= self.state.head
-        self.header[FLOOR_POSITION] = tail
         floor_id = self.state.next_id if is_empty else self.ids.item(tail % self.slots)
         publish(self.header, FLOOR_ID, floor_id)
+        self.header[FLOOR_POSITION] = tail  # second, or a repeat after a crash could skip the id
 
     def export(self, slots: Array, flags: Array, priorities: Array | None) -> Chunk:
         """A copy of these rows that another ring can take, ids and all."""

@@ -12,6 +12,8 @@ from ray.exceptions import RayActorError, RayTaskError
 
 from raybuffer.core.errors import Closed, Error
 from raybuffer.core.memory import size_text
+from raybuffer.service import ticker
+from raybuffer.service.inbox import REMIND_SECONDS
 from raybuffer.service.recipe import is_up
 from raybuffer.service.wait import Wait
 from raybuffer.service.wire import Ticket
@@ -49,6 +51,7 @@ class Channel:
         self._calls = self._bytes = 0
         self._changed = threading.Condition()
         self._sending = threading.Lock()
+        self._oldest: dict[int, int] | None = None  # each shard's floor at the last reminder
 
     def send(
         self, shard: int, call: Callable[[Any, Ticket], Any], nbytes: int = 0
@@ -62,6 +65,9 @@ class Channel:
                 self._next[shard] += 1
                 self._under_way.setdefault(shard, {})[ticket.number] = nbytes
                 self._calls, self._bytes = self._calls + 1, self._bytes + nbytes
+                if self._oldest is None:
+                    self._oldest = {}
+                    ticker.later(REMIND_SECONDS, self._remind)
         ref.future().add_done_callback(partial(self._finish, shard, ticket.number))
         return ref, ticket
 
@@ -95,6 +101,18 @@ class Channel:
     def _ticket(self, shard: int) -> Ticket:
         number = self._next[shard]
         return Ticket(self._client, number, next(iter(self._under_way.get(shard, ())), number))
+
+    def _remind(self) -> None:
+        """Tells each shard that has kept a call for long which others it should still expect."""
+        with self._changed:
+            calls = {i: (self._ticket(i), list(each)) for i, each in self._under_way.items()}
+            before = self._oldest or {}
+            self._oldest = {shard: ticket.floor for shard, (ticket, _) in calls.items()} or None
+        if calls:
+            ticker.later(REMIND_SECONDS, self._remind)
+        for shard, (ticket, numbers) in calls.items():
+            if before.get(shard) == ticket.floor and is_up(self._actors[shard]):
+                self._actors[shard].remind.remote(ticket, numbers)
 
     def _finish(self, shard: int, number: int, future: Future[Any]) -> None:
         if (error := future.exception()) is not None:

@@ -127,14 +127,15 @@ class Durable:
             ring.commit = self.commit
             self.summarise()
         finally:
-            mine = f"{self._generation}/"
-            self.files = {
-                k: f for k, f in self.files.items() if k in _JOURNALS or k.startswith(mine)
-            }
+            self._drop_other_generations()
         if old is not None and old.layout is not None:
             if old.table.before_overwrite is not None:  # a checkpoint is still reading it
                 old.table.before_overwrite(old.state.head)
             old.table.storage.erase()
+
+    def _drop_other_generations(self) -> None:
+        ours = (*_JOURNALS, f"{self._generation}/")
+        self.files = {name: file for name, file in self.files.items() if name.startswith(ours)}
 
     def _memory(self, generation: int, reopen: bool = False) -> Memory:
         storage = self._recipe.spec.storage
@@ -168,6 +169,7 @@ class Durable:
         (counts, inbox, kept), *changes = entries
         self._generation, described, restarts, self.loss, self.told = kept
         self.restarts = restarts + 1
+        self._drop_other_generations()
         self.inbox.restore(inbox)
         for _, ticket, receipt in changes:
             if ticket is not None:
@@ -188,7 +190,7 @@ class Durable:
     def _start_after_loss(self, spec: Spec) -> None:
         self._era = max(self._era, int(self._recipe.noted(f"era/{self._index}") or 0))
         self.has_just_lost, self.told = True, set()
-        lost = f"Shard {self._index} lost its memory."
+        lost = f"Shard {self._index} lost its memory (restart {self.restarts})."
         for path, created in self._checkpoints():
             when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(created))
             gone = f"what it took after {when} is gone"

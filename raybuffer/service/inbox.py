@@ -1,9 +1,12 @@
 """Putting each client's calls back in order, and remembering which have been applied.
 
-Ray reorders calls to an async actor. After a crash it repeats those in flight, shuffled.
+Ray reorders calls to an async actor. After a crash it repeats those in flight, shuffled. A gap
+in the numbers is then a call that is yet to come, or one that ended and left no receipt: only the
+client knows which, so a client whose calls are stuck says which are still under way.
 """
 
 import asyncio
+import contextlib
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,14 +16,18 @@ from raybuffer.service.wire import Ticket
 # A client that is silent for this long is forgotten. A repeat comes within seconds of a restart.
 FORGET_SECONDS = 600
 FORGET_ROWS_SECONDS = 20  # for receipts that hold a queue's rows
+REMIND_SECONDS = 1
+_SILENCE_SECONDS = 4 * REMIND_SECONDS
 
 
 @dataclass
 class Client:
     floor: int = 0
     arrived: int = 0  # every call before this one is applied, failed, or waiting at a limit
+    waived: int = 0  # reads no longer wait for the calls before this one
     receipts: dict[int, Any] = field(default_factory=dict)  # the results of applied calls
     heard: float = field(default_factory=time.monotonic)
+    reminded: float = 0.0
     waiters: dict[int, list[asyncio.Future[None]]] = field(default_factory=dict)
     held: dict[int, asyncio.Future[None]] = field(default_factory=dict)  # writes at a limit
     running: dict[int, asyncio.Future[None]] = field(default_factory=dict)
@@ -41,6 +48,22 @@ class Client:
             waiter = asyncio.get_running_loop().create_future()
             self.waiters.setdefault(number, []).append(waiter)
             await waiter
+
+    async def reach_if_coming(self, number: int) -> None:
+        """As `reach`, but gives up on calls that the client no longer speaks of."""
+        began = time.monotonic()
+        while max(self.arrived, self.waived) < number:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.reach(number), REMIND_SECONDS)
+            if time.monotonic() - max(began, self.reminded) > _SILENCE_SECONDS:
+                self.waived = number
+
+    def remind(self, number: int, under_way: list[int]) -> None:
+        """Of the calls before `number`, only these can still come."""
+        self.reminded = time.monotonic()
+        for ended in set(range(self.arrived, number)) - set(under_way):
+            self.receipts.setdefault(ended, None)
+        self.arrive(self.arrived - 1)
 
 
 class Inbox:
@@ -72,10 +95,12 @@ class Inbox:
     def forget_idle(self) -> None:
         now = time.monotonic()
         for key, client in list(self.clients.items()):
-            if client.running or client.waiters:
+            if client.held:
                 client.heard = now
             elif now - client.heard > FORGET_SECONDS:
-                del self.clients[key]
+                for waiters in self.clients.pop(key).waiters.values():
+                    for waiter in waiters:  # the calls before these died with their client
+                        waiter.cancel()
             elif now - client.heard > FORGET_ROWS_SECONDS:
                 client.receipts = {
                     n: [] if type(r) is list else r for n, r in client.receipts.items()

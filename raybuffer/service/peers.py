@@ -8,7 +8,7 @@ from typing import Any
 
 from ray.exceptions import RayActorError, RayTaskError
 
-from raybuffer.core.errors import Closed
+from raybuffer.core.errors import Closed, DataLost
 from raybuffer.core.limit import Census, total
 from raybuffer.service.recipe import Recipe, find_actor, is_up
 from raybuffer.service.wait import Wait
@@ -36,11 +36,13 @@ class Peers:
         if index == self._index:
             return await getattr(self._shard, method)(*arguments)
         try:
-            return await getattr(self._actor(index), method).remote(*arguments)
+            result = await getattr(self._actor(index), method).remote(*arguments)
         except RayTaskError as error:
             raise error.cause from None
         except RayActorError:
             raise Closed("The buffer was shut down.") from None
+        self._down_since.pop(index, None)
+        return result
 
     async def each(self, method: str, calls: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
         """Calls several shards at once. Those that are down are missing from the result."""
@@ -52,9 +54,7 @@ class Peers:
         try:
             while any(not task.done() and not self.is_down(i) for i, task in tasks.items()):
                 await asyncio.wait(tasks.values(), timeout=0.5)
-            failures = [task.exception() for task in tasks.values() if task.done()]
-            for failure in filter(None, failures):
-                raise failure
+            _raise_any([task.exception() for task in tasks.values() if task.done()])
             return {i: tasks[i].result() for i in sorted(tasks) if tasks[i].done()}
         finally:
             for task in tasks.values():
@@ -70,8 +70,7 @@ class Peers:
         """As `each`, but waits for shards that are down, and for all to end before it raises."""
         under_way = (self.call(index, method, *arguments) for index, arguments in calls.items())
         results = await asyncio.gather(*under_way, return_exceptions=True)
-        for failure in (result for result in results if isinstance(result, BaseException)):
-            raise failure
+        _raise_any(results)
         return results
 
     def is_down(self, index: int) -> bool:
@@ -180,6 +179,15 @@ class Peers:
             except ValueError:
                 raise Closed("The buffer was shut down.") from None
         return self._actors[index]
+
+
+def _raise_any(outcomes: list[Any]) -> None:
+    """Each shard tells a handle of its loss only once, so none of that news may be dropped."""
+    if losses := [str(outcome) for outcome in outcomes if isinstance(outcome, DataLost)]:
+        raise DataLost(" ".join(losses))
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome
 
 
 def _wake(waiter: asyncio.Future[None]) -> None:

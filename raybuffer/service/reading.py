@@ -52,7 +52,7 @@ class Reading:
                 view = view_for_call(spec, request.view)
                 needs_turn = ticket is not None and peers.count > 1
                 async with peers.turn(ticket and ticket[:2]) if needs_turn else _NO_TURN:
-                    answers = await peers.all("census", caller, request.view, ticket)
+                    answers = await self._census(caller, request)
                     censuses = peers.heard({index: a[0] for index, a in answers.items()})
                     taken = [answers[i][1] if i in answers else 0 for i in range(peers.count)]
                     counts = self._admit(request, view, censuses, taken)
@@ -67,6 +67,13 @@ class Reading:
         finally:
             if self._wants.pop(wait, None) is not None:
                 self._publish_wants()
+
+    async def _census(self, caller: Caller, request: Draw) -> dict[int, tuple[Census, int]]:
+        call = "census", caller, request.view, request.ticket
+        if isinstance(self._shard.ring.spec.sampler, Queue) and self._shard.may_get_repeats:
+            # Even a shard that is down may hold rows that it took for this very call.
+            return dict(enumerate(await self._peers.every(*call)))
+        return await self._peers.all(*call)
 
     def _admit(
         self, request: Draw, view: View, censuses: list[Census], taken: list[int]
@@ -123,7 +130,10 @@ class Reading:
             fractions = _fractions(censuses).tolist()
             asked = np.flatnonzero(counts.any(axis=0)).tolist()
             calls = {index: (request, counts[:, index], fractions[index]) for index in asked}
-            shares = list(itertools.chain(*(await peers.each("shares", calls)).values()))
+            if isinstance(shard.ring.spec.sampler, Queue):  # one that is down may have taken rows
+                shares = list(itertools.chain(*await peers.gather("shares", calls)))
+            else:
+                shares = list(itertools.chain(*(await peers.each("shares", calls)).values()))
         if sum(len(share.selection.ids) for share in shares) != batches * request.n:
             return None
         if not isinstance(shard.ring.spec.sampler, Queue):

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import logging
 import os
+import time
 from collections.abc import Callable, Coroutine
 from functools import cached_property
 from pathlib import Path
@@ -24,7 +25,7 @@ from raybuffer.core.stats import ShardStats, Stats
 from raybuffer.core.table import State
 from raybuffer.service import wire
 from raybuffer.service.durable import Durable
-from raybuffer.service.inbox import Client
+from raybuffer.service.inbox import FORGET_ROWS_SECONDS, Client
 from raybuffer.service.keeper import CAN_SHARE
 from raybuffer.service.leases import Leases
 from raybuffer.service.mapping import Whereabouts, whereabouts
@@ -63,6 +64,7 @@ class Shard:
             self._failure = error
             return
         self.inbox = self._durable.inbox
+        self._repeats_until = time.monotonic() + FORGET_ROWS_SECONDS if is_restart else 0.0
         self._reading, self._writing = Reading(self), Writing(self)
         self._spawn(self._do_chores())
         if is_restart:
@@ -74,6 +76,10 @@ class Shard:
             raise self._failure
         return self._durable.ring
 
+    @property
+    def may_get_repeats(self) -> bool:
+        return time.monotonic() < self._repeats_until
+
     def commit(self, ticket: Ticket | None = None, receipt: Any = None) -> None:
         self._durable.commit(ticket, receipt)
         self.peers.notify()
@@ -82,7 +88,7 @@ class Shard:
 
     async def describe(self, after: Ticket | None = None) -> Spec:
         if after is not None:
-            await self.inbox.client(after).reach(after.number)
+            await self.inbox.client(after).reach_if_coming(after.number)
         return self.ring.spec
 
     async def begin(self) -> None:
@@ -113,6 +119,8 @@ class Shard:
             return await self._writing.write(client, ticket, chunk, terms), self._news(caller)
 
         first, news = await self._writing.once(ticket, apply) or (0, None)
+        if news:
+            self._durable.summarise()
         return Arriving(
             wire.open_receipt, terms.form, first, len(chunk), news and (caller.handle, news)
         )
@@ -140,6 +148,9 @@ class Shard:
 
         await self._writing.once(ticket, apply)
 
+    async def remind(self, ticket: Ticket, under_way: list[int]) -> None:
+        self.inbox.client(ticket).remind(ticket.number, under_way)
+
     async def wait_for(self, refs: list[Any]) -> None:
         for ref in refs:
             try:
@@ -160,7 +171,7 @@ class Shard:
     async def draw(self, caller: Caller, request: Draw) -> list[Share]:
         if request.ticket is not None:  # so that a queue serves a client's reads in their order
             client = self.inbox.client(request.ticket)
-            await client.reach(request.ticket.number)
+            await client.reach_if_coming(request.ticket.number)
             client.arrive(request.ticket.number)
         return await self._reading.draw(caller, request)
 
@@ -251,7 +262,7 @@ class Shard:
 
     async def is_held(self, ticket: Ticket) -> bool:
         client = self.inbox.client(ticket)
-        await client.reach(ticket.number + 1)
+        await client.reach_if_coming(ticket.number + 1)
         return ticket.number in client.held
 
     async def take_turn(self, holder: Any) -> None:
@@ -305,7 +316,7 @@ class Shard:
         if caller is None:
             return
         if (ticket := caller.after.get(self.index)) is not None:
-            await self.inbox.client(ticket).reach(ticket.number)
+            await self.inbox.client(ticket).reach_if_coming(ticket.number)
         if news := self._news(caller):
             self._durable.summarise()
             raise DataLost(news)
