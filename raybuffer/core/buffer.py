@@ -19,6 +19,7 @@ from raybuffer.core.ids import era_of, first_id
 from raybuffer.core.layout import Layout
 from raybuffer.core.limit import (
     batches_allowed,
+    check_write_size,
     lacking,
     queue_takes,
     rows_allowed,
@@ -152,6 +153,7 @@ class Buffer(Verbs):
 
     def _apply(self, chunk: Chunk) -> int:
         if isinstance(self._spec.sampler, Queue) and len(chunk):
+            check_write_size(self._spec, 1, len(chunk))
             census = self._ring.census()
             if not queue_takes(self._spec, census, census, len(chunk)):
                 raise NotReady(why_write_waits(self._spec, census))

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from raybuffer.core.errors import ConfigError
-from raybuffer.core.spec import Limit, Queue, Spec, Uniform, View, most_samples, span
+from raybuffer.core.errors import ConfigError, SchemaError
+from raybuffer.core.spec import Limit, Queue, Rows, Spec, Uniform, View, most_samples, span
 
 
 class Census(NamedTuple):
@@ -50,6 +50,20 @@ def check_batch_size(spec: Spec, n: int) -> None:
         )
 
 
+def check_write_size(spec: Spec, shards: int, rows: int) -> None:
+    """Refuses a write that a queue could never take whole."""
+    if not isinstance(spec.sampler, Queue):
+        return
+    most = spec.capacity
+    if not isinstance(spec.view, Rows):  # a trajectory goes to one shard
+        most = min(most, 2 * (spec.capacity // shards))
+    if rows > most:
+        raise SchemaError(
+            f"{rows:,} rows can never fit: this queue takes at most {most:,} in one write. "
+            f"Nothing was stored."
+        )
+
+
 def lacking(spec: Spec, census: Census, n: int) -> int:
     """How many more samples must become drawable before a batch of n can be drawn."""
     distinct = n if takes_distinct(spec) else 1
@@ -84,7 +98,7 @@ def queue_takes(spec: Spec, shard: Census, whole: Census, rows: int) -> bool:
     if shard.size + rows <= shard.capacity:
         return True
     starved = whole.drawable < max(spec.limit.min_size, whole.wanted)
-    return starved and shard.size < shard.capacity and shard.size + rows <= 2 * shard.capacity
+    return starved and shard.size + rows <= 2 * shard.capacity
 
 
 def why_read_waits(spec: Spec, view: View, census: Census, n: int) -> str:

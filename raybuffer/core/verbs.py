@@ -20,14 +20,13 @@ from raybuffer.core.errors import ConfigError, SchemaError
 from raybuffer.core.field import Schema
 from raybuffer.core.infer import infer_schema
 from raybuffer.core.layout import Layout, layout_of
-from raybuffer.core.limit import check_batch_size
+from raybuffer.core.limit import check_batch_size, check_write_size
 from raybuffer.core.packed import CUT, ENDED, Chunk
 from raybuffer.core.reads import MAX_BATCH, Delivery, Fetch
 from raybuffer.core.ring import check_max_bytes
 from raybuffer.core.spec import (
     NStep,
     Prioritized,
-    Queue,
     Spec,
     View,
     field_names,
@@ -310,11 +309,7 @@ class Verbs(ABC):
 
         def check(layout: Layout) -> tuple[int, list[Any], np.ndarray | None]:
             (n,), values = many_values(layout, rows, 1, self._keeps_tensors)
-            if isinstance(self._spec.sampler, Queue) and n > self._spec.capacity:
-                raise SchemaError(
-                    f"{n:,} rows can never fit a queue of {self._spec.capacity:,}. "
-                    f"Nothing was stored."
-                )
+            check_write_size(self._spec, self._shards, n)
             return n, values, None if priorities is None else to_priorities(priorities, (n,))
 
         layout, (n, values, given) = self._fit(rows, 1, check)

@@ -43,12 +43,7 @@ class Sender:
             if self._router is None:
                 return [(self._send(0, chunk, terms)[0], None)]
             up = np.array([is_up(actor) for actor in self._link.actors])
-            may_overflow = (
-                isinstance(self.spec.sampler, Queue) and len(chunk) > self._router.capacities[-1]
-            )
-            pieces = self._router.split(chunk, up, may_overflow) or [
-                (self._link.lead(), None, chunk)
-            ]
+            pieces = self._router.split(chunk, up) or [(self._link.lead(), None, chunk)]
             if len(pieces) > 1:
                 terms = terms._replace(form="first")
             sent = []
@@ -140,7 +135,14 @@ class RemoteSink:
     def send(self, chunk: Chunk) -> None:
         if self._link.is_closed:
             self._link.check()
-        self._sender.send(chunk, Terms(has_credit=True))
+        most = self._writer._stage.room
+        if not self._is_queue or len(chunk) <= most:
+            self._sender.send(chunk, Terms(has_credit=True))
+            return
+        for start in range(0, len(chunk), most):  # in pieces that a queue can take as it drains
+            piece = chunk.take(slice(start, start + most))
+            piece.cuts = None if start else chunk.cuts
+            self._sender.send(piece, Terms(has_credit=True))
 
     def flush(self) -> None:
         self._wait_below(1, math.inf)
