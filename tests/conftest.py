@@ -24,6 +24,7 @@ def pytest_collection_modifyitems(items):
 def ray_session(pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(pytestconfig.rootpath), prepend=":")  # for tests' own tasks
+        patch.setenv("RAY_worker_niceness", "0")  # or a busy test starves the shards
         private_ray.start(num_cpus=8, object_store_memory=1 << 30)
     yield
     ray.shutdown()

@@ -132,6 +132,8 @@ def why_write_waits(spec: Spec, census: Census) -> str:
                 f"{text} They make only {census.drawable:,} samples, too few for a read, "
                 f"so raise its capacity or use fewer streams."
             )
+    elif spec.limit.samples_per_insert is None:  # it was reset under the wait
+        text = "The writer waits for readers."
     else:
         text = (
             f"The writer waits for readers: they are {balance(spec.limit, census):,.0f} samples "

@@ -115,10 +115,14 @@ class Peers:
             timer.cancel()
 
     async def until(
-        self, is_ready: Callable[[Census], Any], wait: Wait, why: Callable[[Census], str]
+        self,
+        is_ready: Callable[[Census], Any],
+        seen: Census,
+        wait: Wait,
+        why: Callable[[Census], str],
     ) -> None:
-        """Waits until the counts, as last heard, look right. Raises NotReady at the deadline."""
-        wait.check(lambda: why(self.latest()))
+        """Waits until the counts, as last heard, look right. `seen` are the ones that did not."""
+        wait.check(lambda: why(seen))
         self._watching += 1
         try:
             for index in set(range(self.count)) - {self._index, *self._watchers}:

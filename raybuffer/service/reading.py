@@ -181,7 +181,7 @@ class Reading:
 
         began = time.monotonic()
         try:
-            await peers.until(may_be_ready, wait, why)
+            await peers.until(may_be_ready, seen, wait, why)
         finally:
             self._shard.meter.read_wait_seconds += time.monotonic() - began
 

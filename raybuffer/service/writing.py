@@ -82,8 +82,8 @@ class Writing:
     async def credit(self, caller: Caller, timeout: float | None) -> int:
         """Waits until writers may go on under the ratio. Gives how many rows this one may add."""
         wait = Wait(timeout)
-        while (allowed := self._allowed(await self._census(caller))) <= 0:
-            await self._wait(lambda now: self._allowed(now) > 0, wait)
+        while (allowed := self._allowed(seen := await self._census(caller))) <= 0:
+            await self._wait(lambda now: self._allowed(now) > 0, seen, wait)
         return allowed
 
     async def _admit(self, client: Client, number: int, rows: int, terms: Terms) -> None:
@@ -123,9 +123,9 @@ class Writing:
         ring = self._shard.ring
         if not has_ratio and ring.size + rows <= ring.capacity:
             return
-        while not fits(await self._census(None)):
+        while not fits(seen := await self._census(None)):
             hold()
-            await self._wait(fits, wait)
+            await self._wait(fits, seen, wait)
 
     def _allowed(self, whole: Census) -> int:
         limit = self._shard.ring.spec.limit
@@ -135,10 +135,10 @@ class Writing:
         answers = await self._peers.all("census", caller, None, None)
         return total(self._peers.heard({index: answer[0] for index, answer in answers.items()}))
 
-    async def _wait(self, is_ready: Callable[[Census], bool], wait: Wait) -> None:
+    async def _wait(self, is_ready: Callable[[Census], bool], seen: Census, wait: Wait) -> None:
         spec = self._shard.ring.spec
         with self._timed():
-            await self._peers.until(is_ready, wait, lambda now: why_write_waits(spec, now))
+            await self._peers.until(is_ready, seen, wait, lambda now: why_write_waits(spec, now))
 
     @contextlib.contextmanager
     def _timed(self) -> Iterator[None]:
