@@ -1,0 +1,235 @@
+"""A shard is stopped at every step of every change, and its successor must carry on the same."""
+
+import asyncio
+import dataclasses
+import pickle
+
+import numpy as np
+import pytest
+
+import raybuffer as rb
+from raybuffer.core.queue import QueueRing
+from raybuffer.core.reads import Delivery, Fetch
+from raybuffer.core.storage import FLOOR_ID
+from raybuffer.service import durable, journal
+from raybuffer.service.keeper import CAN_SHARE
+from raybuffer.service.recipe import Recipe
+from raybuffer.service.shard import Shard
+from raybuffer.service.wire import Caller, Draw, Ticket, send_chunk
+from raybuffer.service.writing import Terms
+from tests.faults.images import Host, every_image
+from tests.faults.rows import rows, schema
+
+pytestmark = pytest.mark.skipif(not CAN_SHARE, reason="memory outlives a shard only on Linux")
+
+CALLER = Caller(1, 0.0, {})
+REWARDED = schema() | {"reward": rb.Field((), "float32")}
+PARTS = schema() | {
+    "stack": rb.Field((3, 4), "int64", frames=3),
+    "varying": rb.Field((None,), "int64"),
+}
+
+
+def rows_for(spec, numbers):
+    numbers = np.array(numbers)
+    made = rows(numbers) | {
+        "reward": numbers.astype(np.float32),
+        "stack": rows(numbers[:, None] + np.arange(3), words=4)["echo"],
+        # Large enough that the arena's blocks are soon used again.
+        "varying": [np.full(1000 + 300 * (number % 4), number) for number in numbers],
+    }
+    return {name: made[name] for name in spec.schema or schema()}
+
+
+def write(start, stop, stream=None, cuts=None):
+    def call(shard, ticket):
+        spec, numbers = shard.recipe.spec, range(start, stop)
+        priorities = np.array(numbers) + 1.0 if isinstance(spec.sampler, rb.Prioritized) else None
+        encoder = rb.Buffer(dataclasses.replace(spec, storage="cpu"))
+        chunk = encoder._chunk(rows_for(spec, numbers), priorities, stream)
+        chunk.cuts = None if cuts is None else encoder._stream_key(cuts)
+        return shard.write(CALLER, ticket, send_chunk(chunk), Terms("first", 0))
+
+    return call
+
+
+def update(priorities):
+    ids, values = np.array(list(priorities)), np.array(list(priorities.values()), float)
+    return lambda shard, ticket: shard.change(ticket, "update", ids, values, [0, len(ids)])
+
+
+def sample(n):
+    return lambda shard, ticket: shard.sample(CALLER, Draw(n, None, 0, ticket), Delivery())
+
+
+def clear(shard, ticket):
+    return shard.change(ticket, "clear")
+
+
+def slow_stream_among_fast(rounds):
+    """One stream's first row stays while others come and go, until the queue must close up."""
+    calls = [write(100, 101, "slow")]
+    for start in range(0, 4 * rounds, 4):
+        calls += [write(start, start + 4, "fast"), sample(2)]
+    return [*calls, write(101, 102, "slow"), sample(1)]
+
+
+RING = [write(0, 5), write(5, 11), write(11, 14), write(14, 30), clear, write(30, 33)]
+STREAMS = [write(0, 4, "a"), write(50, 54, "b"), write(4, 7, "a"), write(54, 58, "b", cuts="a")]
+STREAMS += [write(7, 11, "a"), write(58, 60, "b")]
+QUEUE = [write(0, 6), sample(4), write(6, 12), sample(7), write(12, 19), sample(5), sample(3)]
+HISTORIES = {
+    "plain": (rb.Spec(8, schema()), RING),
+    "inferred": (rb.Spec(8), RING[:2]),
+    "windows": (
+        rb.Spec(10, schema(), rb.Window(3), rb.Prioritized()),
+        [*STREAMS[:3], update({0: 9, 2: 0.5, 5: 70, 9: 3}), *STREAMS[3:]],
+    ),
+    "n-step": (rb.Spec(10, REWARDED, rb.NStep(3, 0.5, lasts=())), STREAMS),
+    "parts": (rb.Spec(7, PARTS, rb.Window(2)), STREAMS),
+    "max-bytes": (rb.Spec(50, PARTS, max_bytes=70_000), STREAMS),
+    "queue": (rb.Spec(8, schema(), sampler=rb.Queue()), QUEUE),
+    "queue-of-windows": (rb.Spec(6, PARTS, rb.Window(2), rb.Queue()), slow_stream_among_fast(6)),
+}
+
+
+def as_bytes(value):
+    return tuple(map(as_bytes, value)) if isinstance(value, list) else value.numpy().tobytes()
+
+
+def plain(result):
+    """A reply as its caller would see it, in values that can be compared."""
+    result = pickle.loads(pickle.dumps(result))
+    if not isinstance(result, rb.Batch):
+        return result
+    samples = [map(as_bytes, result[name]) for name in result._tensors()]
+    return dict(zip(result.ids.tolist(), zip(*samples, strict=True), strict=True))
+
+
+async def contents(shard, as_samples=False):
+    ids = shard.ring.ids(drawable=as_samples)
+    request = Fetch(ids, as_samples=as_samples)
+    return plain(await shard.fetch(CALLER, request, Delivery())) if len(ids) else {}
+
+
+async def observe(shard):
+    ring, state = shard.ring, shard.ring.state
+    return {
+        "rows": await contents(shard),
+        "samples": await contents(shard, as_samples=True),
+        "priorities": ring.priorities and ring.table.priorities[ring.held()].tolist(),
+        "mass": round(ring.census().mass, 9),
+        "counts": (state.next_id, state.stored, state.sampled, ring.size),
+    }
+
+
+class MappedReader:
+    """Has drawn every row. Those at or above the floor must stay as they are."""
+
+    def __init__(self, ring):
+        self._ring, self._slots = ring, ring.held()
+        self._ids = ring.ids()
+        self._rows = [self._bytes(slot) for slot in self._slots]
+
+    def _bytes(self, slot):
+        return [part.tobytes() for part in self._ring.table.storage.pack(np.array([slot]))]
+
+    def check(self):
+        if isinstance(self._ring, QueueRing):  # a queue is never mapped
+            return
+        for row_id, slot, row in zip(self._ids, self._slots, self._rows, strict=True):
+            assert row_id < self._ring.table.header.item(FLOOR_ID) or self._bytes(slot) == row
+
+
+def check_floor(ring, evicted, where):
+    if evicted and not isinstance(ring, QueueRing):
+        assert max(evicted) < ring.table.header.item(FLOOR_ID) <= min(ring.ids(), default=2**62), (
+            where
+        )
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """Starts a shard, on an image of another's memory if one is given."""
+
+    def start(spec, image=None):
+        host = Host(image)
+        monkeypatch.setattr(durable, "find_actor", lambda name: host)
+        monkeypatch.setattr(Recipe, "note", lambda _, key, value: host.notes.update({key: value}))
+        monkeypatch.setattr(Recipe, "noted", lambda _, key: host.notes.get(key))
+        shard = Shard(Recipe("token", None, spec, rb.Placement(), None, None, None), 0)
+        for task in shard._tasks:  # its chores would reach for the keeper of a later shard
+            task.cancel()
+        return shard, host
+
+    return start
+
+
+async def stop_at_each_step(start, spec, calls):
+    """Gives the number of images that were recovered from."""
+    tickets = [Ticket(7, number, number) for number in range(len(calls))]
+    shard, _ = start(spec)
+    results, states, made = [], [{"rows": {}}], []
+    for call, ticket in zip(calls, tickets, strict=True):  # unharmed; this also compiles kernels
+        results.append(plain(await call(shard, ticket)))
+        states.append(await observe(shard))
+        made.append(shard.ring.state.made)
+    # A cut that is repeated releases nothing, so the rate limit misses that stream's last samples.
+    uncounted = spec.view.n - 1 if isinstance(spec.view, rb.NStep) else 0
+
+    (shard, host), crashes = start(spec), []
+    for number, call in enumerate(calls):
+        under_way = call(shard, tickets[number])
+        with every_image(host, MappedReader(shard.ring).check) as images:
+            await under_way
+        crashes += [(number, image) for image in images[1:]]
+
+    for number, image in crashes:
+        where = f"call {number}, stopped at {image.line}"
+        shard, _ = start(spec, image)
+        # The caller may have died too, so the rows must be right even if no repeat comes.
+        before, after = states[number]["rows"], states[number + 1]["rows"]
+        found = await contents(shard)
+        assert found.items() <= before.items() or found == after, where
+        assert found.keys() >= before.keys() & after.keys(), where
+        for later in range(number, min(number + 2, len(calls))):
+            assert plain(await calls[later](shard, tickets[later])) == results[later], where
+            assert await observe(shard) == states[later + 1], where
+            check_floor(shard.ring, states[later]["rows"].keys() - states[later + 1]["rows"], where)
+            assert 0 <= made[later] - shard.ring.state.made <= uncounted, where
+        await asyncio.sleep(0)  # lets go of the cancelled chores, and so of the shard's files
+    return len(crashes)
+
+
+@pytest.mark.parametrize("name", HISTORIES)
+def test_a_call_stopped_at_any_step_takes_effect_once_when_repeated(start, monkeypatch, name):
+    spec, calls = HISTORIES[name]
+    compactions, compact = [], QueueRing._compact
+    monkeypatch.setattr(QueueRing, "_compact", lambda ring: compactions.append(compact(ring)))
+
+    assert asyncio.run(stop_at_each_step(start, spec, calls)) > 3 * len(calls)
+    assert bool(compactions) == (name == "queue-of-windows")
+
+
+@pytest.mark.parametrize("name", ["plain", "queue"])
+def test_a_stop_while_the_journal_starts_over_loses_nothing(start, monkeypatch, name):
+    monkeypatch.setattr(journal.Journal, "is_long", True)
+    spec, calls = HISTORIES[name]
+    assert asyncio.run(stop_at_each_step(start, spec, calls)) > 3 * len(calls)
+
+
+def test_a_stop_during_recovery_is_recovered_from(start):
+    spec, calls = HISTORIES["windows"]
+
+    async def run():
+        shard, host = start(spec)
+        for number, call in enumerate(calls):
+            await call(shard, Ticket(7, number, number))
+        expected = await observe(shard)
+        with every_image(host, lambda: None) as images:
+            Shard(shard.recipe, 0)
+        assert len(images) > 3
+        for image in images:
+            assert await observe(start(spec, image)[0]) == expected, image.line
+
+    asyncio.run(run())
