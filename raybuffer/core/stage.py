@@ -1,10 +1,10 @@
 """A writer's unsent rows, copied into the form in which they will travel."""
 
 import math
-import sys
 from typing import Any
 
 import numpy as np
+from torch import Tensor, bfloat16
 
 from raybuffer.core.encode import encode
 from raybuffer.core.errors import SchemaError
@@ -40,44 +40,68 @@ class Stage:
             for target, column in zip(self._columns, layout.columns, strict=True)
         ]
 
-    def put_one(self, row: Any) -> None:
-        """The hot path: values that plainly fit are copied without further checks."""
+    # The quick ways in. They take values that plainly fit, and leave every refusal, with its
+    # reason, to the general way: when they give False, nothing was staged.
+
+    def put_one(self, row: Any) -> bool:
         try:
-            is_plain = type(row) is dict and len(row) == len(self._names) > 0
-            values = [row[name] for name in self._names] if is_plain else leaves(self.layout, row)
-        except KeyError:
-            values = leaves(self.layout, row)
-        at, tensor = self.count, getattr(sys.modules.get("torch"), "Tensor", None)
-        for value, (target, dtype, shape, exact, bounded, low, high, column) in zip(
-            values, self._plan, strict=True
-        ):
-            kind = type(value)
-            if kind is tensor:
-                try:  # noqa: SIM105 (suppress() costs more than the copy)
-                    value, kind = value.numpy(), _ndarray
-                except (TypeError, RuntimeError):
-                    pass  # on a GPU, in a graph, or bfloat16: the slow path has it
-            if kind is _ndarray:
-                if value.dtype is dtype and value.shape == shape:
+            is_flat = type(row) is dict and len(row) == len(self._names) > 0
+            values = [row[name] for name in self._names] if is_flat else leaves(self.layout, row)
+            at = self.count
+            for value, (target, dtype, shape, exact, bounded, low, high, column) in zip(
+                values, self._plan, strict=True
+            ):
+                kind = type(value)
+                if kind is Tensor and value.dtype is not bfloat16:
+                    value, kind = value.numpy(force=True), _ndarray
+                if kind is _ndarray:
+                    if value.dtype is dtype and value.shape == shape:
+                        target[at] = value
+                        continue
+                elif (
+                    kind in exact
+                    or (kind is bounded and low <= value <= high)
+                    or (kind is int and bounded is float and -256 <= value <= 256)  # always exact
+                ):
                     target[at] = value
                     continue
-            elif (
-                kind in exact
-                or (kind is bounded and low <= value <= high)
-                or (kind is int and bounded is float and -256 <= value <= 256)  # always exact
-            ):
+                value = one_value(column, value)
+                if column.axes:
+                    value = value.copy()
+                    self.varying_bytes += value.nbytes
                 target[at] = value
-                continue
-            value = one_value(column, value)
-            if column.axes:
-                value = value.copy()
-                self.varying_bytes += value.nbytes
-            target[at] = value
+        except (KeyError, SchemaError, TypeError, RuntimeError):
+            return False
         if self._budget < math.inf:
             staged = [column[at : at + 1] for column in self._columns]
             if largest_row(self.layout, staged) > self._budget:
-                raise SchemaError("The row may be over max_bytes.")
+                return False
         self.count = at + 1
+        return True
+
+    def put_plain(self, rows: Any, room: int, lanes: np.ndarray | None) -> bool:
+        """One row for each of the lanes, or any number of rows of a lone stream."""
+        if (
+            type(rows) is not dict
+            or not 0 < len(rows) == len(self._names)
+            or self._budget < math.inf
+        ):
+            return False
+        start, stop = self.count, -1 if lanes is None else self.count + len(lanes)
+        for name, (target, dtype, shape, *_) in zip(self._names, self._plan, strict=True):
+            value = rows.get(name)
+            if type(value) is Tensor and value.is_cpu and value.dtype is not bfloat16:
+                value = value.numpy(force=True)
+            if type(value) is not _ndarray or value.dtype is not dtype or not value.ndim:
+                return False
+            stop = start + len(value) if stop < 0 else stop
+            if stop > room or value.shape != (stop - start, *shape):
+                return False
+            target[start:stop] = value
+        if lanes is not None:
+            self.lanes[start:stop] = lanes
+        self.count = stop
+        return True
 
     def put_many(self, values: list[Any], lanes: np.ndarray, priorities: np.ndarray | None) -> None:
         span = slice(self.count, self.count + len(lanes))

@@ -72,17 +72,12 @@ class Writer:
         rate limit holds writers back. If it raises, the step was not taken.
         """
         with self._lock:
-            stage = self._stage
-            if (
-                self._ready
-                and stage.count < self._ready
-                and priorities is None is mask is self._streams
-            ):
-                try:
-                    stage.put_one(row)
-                except SchemaError:
-                    pass  # the schema may have changed; the general path finds out
-                else:
+            if priorities is None is mask and (self._ready or self._resume()):
+                stage = self._stage
+                if self._streams is not None:
+                    if stage.put_plain(row, self._ready, self._every_lane):
+                        return
+                elif stage.count < self._ready and stage.put_one(row):
                     if stage.varying_bytes > CHUNK_BYTES:
                         self._ready = 0
                     return
@@ -91,18 +86,22 @@ class Writer:
     def extend(self, rows: Any, priorities: Any = None) -> None:
         """Takes T steps, shaped [T, ...], or with `streams=N` shaped [T, N, ...]."""
         with self._lock:
-            self._put(
-                rows, (-1,) if self._streams is None else (-1, self._streams), priorities, None
-            )
+            if self._streams is not None:
+                self._put(rows, (-1, self._streams), priorities, None)
+                return
+            is_ready = priorities is None and (self._ready or self._resume())
+            if not (is_ready and self._stage.put_plain(rows, self._ready, None)):
+                self._put(rows, (-1,), priorities, None)
 
     def cut(self, mask: Any = None) -> None:
         """Ends the trajectories of these streams, or of all, without marking them terminated."""
         with self._lock:
             self._check_open()
-            chosen = (
-                np.ones(len(self._keys), bool) if mask is None else to_mask(mask, len(self._keys))
-            )
-            stage = self._stage
+            stage, streams = self._stage, len(self._keys)
+            if mask is None and streams == 1 and stage is not None and stage.count:
+                stage.cut[stage.count - 1] = True
+                return
+            chosen = np.ones(streams, bool) if mask is None else to_mask(mask, streams)
             if stage is None:
                 return
             newest = np.full(len(self._keys), -1)
@@ -123,7 +122,7 @@ class Writer:
             if self._is_closed:
                 return
             self.cut()
-            self._is_closed = True
+            self._is_closed, self._ready = True, 0
             try:
                 self.flush()
             finally:
@@ -143,6 +142,17 @@ class Writer:
     def _check_open(self) -> None:
         if self._is_closed:
             raise Closed("This writer is closed. Call writer() for a new one.")
+
+    def _resume(self) -> bool:
+        """Opens the stage again after its rows were sent, if the next ones may go the quick way."""
+        stage = self._stage
+        if stage is None or stage.layout is not self._buffer._layout or self._sink.may_refuse:
+            return False
+        self._check_open()
+        self._send()
+        self._ready = min(self._sink.admit(), stage.room)
+        self._sink.expect()
+        return True
 
     def _put(self, rows: Any, expected: tuple[int, ...], priorities: Any, mask: Any) -> None:
         self._check_open()
