@@ -25,7 +25,8 @@ def _rows(values):
         yield f"A shard's processor time for a {verb} call", one - a_row, "us"
         yield f"... and for each row that it {verb}s", a_row, "us"
     busy = values["costs/paced-writers/shard-cpu"]
-    yield f"A shard's load from {WRITERS:,} writers of {STEPS_A_SECOND:,} steps/s", busy, "cores"
+    pace = values["costs/paced-writers/written"] / WRITERS_A_SHARD  # as reached, not as asked
+    yield f"Each shard's load from {WRITERS:,} writers of {pace:,.0f} steps/s", busy, "cores"
     if a_step := values["shards/1/add/raybuffer/shard-cpu"]:
         yield f"Most that {SHARDS} shards take from busy writers", SHARDS * 1e6 / a_step, "rows/s"
     few, more = SHARD_COUNTS[0], SHARD_COUNTS[-1]

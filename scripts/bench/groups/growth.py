@@ -55,7 +55,7 @@ def _cycle(hold, workload, view, sampler):
     with hold(spec) as replay, replay.writer(STREAMS) as writer:
         # A queue needs room to be written. The others are filled until they evict.
         local.fill_streams(
-            writer, workload, STREAMS, int(workload.held * (0.8 if is_queue else 1.1))
+            writer, workload, STREAMS, int(workload.held * (0.8 if is_queue else 1.02))
         )
         with closing(replay.batches(workload.batch)) as batches:
             read = local.reader(replay, workload, batches.__next__)

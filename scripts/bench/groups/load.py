@@ -41,7 +41,7 @@ def _adds(job, replay):
 
 
 def _many_clients(job, processes, replay, workload):
-    """Half read and half write. The processes are the same, so only the clients' number differs."""
+    """Half read and half write, 16 steps for each batch, in the same few processes."""
     for count in (8, 64):
         each = count // (2 * len(processes))
         with clients.running(processes, replay, workload, writers=each, readers=each) as rates:

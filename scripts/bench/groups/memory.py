@@ -1,10 +1,9 @@
 """Bytes a row beyond its fields: what `stats()` says, and what the process really took."""
 
-import gc
 import itertools
 
-import psutil
 from contestants import local
+from weighing import memory_in_use
 
 import raybuffer as rb
 from groups.growth import SAMPLERS, VIEWS
@@ -32,5 +31,4 @@ def _used(workload, parts):
 
 
 def _resident():
-    gc.collect()
-    return psutil.Process().memory_info().rss
+    return memory_in_use()["resident"]

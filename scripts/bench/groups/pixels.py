@@ -1,16 +1,13 @@
 """The jobs of `pixels.py`: fills buffers with real Atari steps, and weighs and times them."""
 
-import ctypes
-import gc
 import time
 from contextlib import ExitStack, closing
 from functools import partial
-from pathlib import Path
 
 import atari
-import psutil
 from contestants import pixel_holders
 from timing import timed_together
+from weighing import memory_in_use
 
 MODES = ("plain", "frames", "lz4")
 SB3_MOST_STEPS = 250_000  # it keeps whole stacks, so a million would take 28 GB
@@ -49,9 +46,9 @@ def hold_many(job):
 
 def _weighed(job, name, holder, game, steps, note=""):
     _filled(holder, game, 1000)[0].sample()  # libraries and compiled code are not a step's cost
-    before = _memory_in_use()
+    before = memory_in_use()
     filled, seconds = _filled(holder, game, steps)
-    for how, used in _memory_in_use().items():
+    for how, used in memory_in_use().items():
         job.record(f"{name}/{how}", (used - before[how]) / steps, "bytes a step", note=note)
     if isinstance(filled, pixel_holders.Raybuffer):
         job.record(f"{name}/stats", filled.buffer.stats().bytes / steps, "bytes a step")
@@ -72,13 +69,3 @@ def _filled(holder, game, steps):
 def _time(job, game, way, reads):
     for mode, cost in timed_together(reads, job.seconds / 2, windows=5).items():
         job.record(f"games/{game}/{mode}/sample-{way}", cost, "us")
-
-
-def _memory_in_use():
-    """This process's, and all that the system could not free without swapping. Linux only."""
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # the episodes that were read and dropped
-    lines = [line.split() for line in Path("/proc/meminfo").read_text().splitlines()]
-    kinds = ("AnonPages:", "Shmem:", "PageTables:", "SUnreclaim:")
-    system = sum(int(line[1]) * 1024 for line in lines if line[0] in kinds)
-    return {"system": system, "resident": psutil.Process().memory_info().rss}
