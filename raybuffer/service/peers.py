@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import Any
 
 from ray.exceptions import RayActorError, RayTaskError
@@ -15,7 +16,7 @@ from raybuffer.service.wait import Wait
 
 # A shard that only crashed is back sooner than this. After it, the others go on without that shard.
 PATIENCE_SECONDS = 5
-_TURN_SECONDS = 15
+_TURN_SECONDS = 3
 
 
 class Peers:
@@ -155,18 +156,30 @@ class Peers:
         """Keeps other shards from deciding on a read meanwhile. No row passes through the turn."""
         while True:
             granter = next(index for index in range(self.count) if not self.is_down(index))
-            if await self.each("take_turn", {granter: (holder,)}):
-                break
-        try:
-            yield
-        finally:
-            if granter == self._index:
-                self.end_turn(holder)
-            else:
-                self._actor(granter).end_turn.remote(holder)
+            asking = asyncio.ensure_future(self.call(granter, "take_turn", holder))
+            try:
+                while not asking.done() and not self.is_down(granter):
+                    await asyncio.wait([asking], timeout=0.5)
+                if asking.done():
+                    asking.result()
+                    yield
+                    return
+            finally:
+                if asking.done():
+                    self._give_up_turn(granter, holder, asking)
+                else:  # it will still be granted, once that shard is back
+                    asking.add_done_callback(partial(self._give_up_turn, granter, holder))
+
+    def _give_up_turn(self, granter: int, holder: Any, asking: asyncio.Future[Any]) -> None:
+        if asking.cancelled() or asking.exception():
+            return
+        if granter == self._index:
+            self.end_turn(holder)
+        else:
+            self._actor(granter).end_turn.remote(holder)
 
     async def take_turn(self, holder: Any) -> None:
-        """A turn runs out, in case its holder's node is lost."""
+        """A turn runs out, in case its holder has died. That costs at most an overshoot."""
         while self._turn and self._turn[0] != holder and time.monotonic() < self._turn[1]:
             await self.changed(1)
         self._turn = holder, time.monotonic() + _TURN_SECONDS
