@@ -53,6 +53,7 @@ class Run:
         self.settings = {"seconds": seconds, "scale": scale}
         self.threads = ONE_THREAD | {"OPENBLAS_NUM_THREADS": str(blas_threads)}
         self.figures, self.failures, self.versions = {}, {}, {}
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the job is ended too
 
     def job(self, label, function, environment=None, variables=(), private_network=False, **given):
         command = [*PRIVATE_NETWORK * private_network, python_of(environment), HERE / "job.py"]

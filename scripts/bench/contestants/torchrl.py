@@ -33,7 +33,7 @@ def operations(workload, wanted):
 def filled(make, workload, device="cpu"):
     buffer = make(
         storage=partial(data.LazyTensorStorage, workload.held, device=device),
-        sampler=_sampler(workload, device),
+        sampler=_sampler(workload),
         batch_size=max(1, workload.batch) * max(1, workload.window),
     )
     # A dict of tensors samples faster than a TensorDict, but adds slower and has no slices.
@@ -60,9 +60,9 @@ def operation(buffer, workload, device="cpu"):
     return partial(buffer.add, _tensordict(workload.rows(1))[0])
 
 
-def _sampler(workload, device):
+def _sampler(workload):
     if workload.prioritized:
-        return partial(data.PrioritizedSampler, workload.held, ALPHA, BETA, device=device)
+        return partial(data.PrioritizedSampler, workload.held, ALPHA, BETA)
     if workload.window:
         slices = {"slice_len": workload.window, "end_key": "done", "cache_values": True}
         return partial(data.SliceSampler, **slices, truncated_key=None, init_key=None)
