@@ -99,7 +99,7 @@ class EpisodeReplayBuffer(ReplayBufferInterface, metaclass=_Named):
             if algorithm is not None:
                 _nstep.view_to_ask(self.buffer.spec, steps, gamma)
 
-        self._rng = np.random.default_rng(seed)
+        self._rng = np.random.default_rng(seed).spawn(1)[0]  # apart from the buffer's own draws
         self._last_ids: Any = None
         self._attachment = algorithm and Attachment(algorithm, self, checkpoint, from_runners)
 
