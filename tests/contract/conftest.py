@@ -29,7 +29,8 @@ class Maker:
         return Resolved(rb.Buffer.load(path, **changes))
 
     def _pooled(self, spec, **arguments):
-        return Resolved(self._request.getfixturevalue("pooled")(spec, self.shards, **arguments))
+        pooled = self._request.getfixturevalue("pooled")
+        return Resolved(pooled(spec, self.shards, reuse=True, **arguments))
 
     def _storage(self):
         if self.holder.storage == "disk":

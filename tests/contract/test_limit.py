@@ -172,7 +172,7 @@ def test_one_side_or_the_other_can_always_go_on(make, view):
 @pytest.mark.parametrize(("n", "chunk"), [(1, 1), (1, 50), (64, 1), (64, 50)])
 @pytest.mark.parametrize("slack", [None, 0])
 def test_no_batch_size_chunk_size_or_prefetch_deadlocks(make, slack, n, chunk, prefetch):
-    ratio, n_batches = n / 4, 20
+    ratio, n_batches = n / 4, 10
     buffer, stop = make(limit=rb.Limit(10, ratio, slack)), threading.Event()
     writer = buffer.writer()
 

@@ -79,13 +79,14 @@ def test_stream_names_are_private_to_one_copy_of_a_handle(make):
     assert served(buffer) == [[0, 1], [10, 11]]
 
 
-def test_a_failed_store_whose_ref_was_dropped_is_counted(make):
-    buffer = make()
-    twin = pickle.loads(pickle.dumps(buffer.raw))
-    buffer.store(steps([0]))
-    with pytest.raises(rb.SchemaError):
-        ray.get(twin.store({"other": [1]}))
-    assert (buffer.stats().rejected_writes, held(buffer)) == (1, [0])
+def test_a_failed_store_whose_ref_was_dropped_is_logged_and_counted(make, caplog):
+    buffer = make(2, sampler=rb.Queue())
+    buffer.store(steps([0, 1]))
+    buffer.raw.store(steps([2]), timeout=0)
+    deadline = time.monotonic() + PATIENCE
+    while not (buffer.stats().rejected_writes == 1 and "queue" in caplog.text):
+        assert time.monotonic() < deadline
+    assert sorted(held(buffer)) == [0, 1]
 
 
 def test_a_priority_update_goes_out_with_no_further_call(make):
