@@ -51,7 +51,7 @@ def serve(
             loaded.placement,
             name=name,
             detached=True,
-            restore=restore or loaded.restore,
+            restore=restore or _saved_rows(loaded),
             checkpoints=loaded.checkpoints,
             timeout=timeout,
         )
@@ -152,6 +152,18 @@ def stop(name: str, address: str | None) -> None:
     join(address)
     rb.connect(name).shutdown()
     click.echo(f'Stopped "{plain(name)}".')
+
+
+def _saved_rows(config: "rb.Config") -> str | None:
+    """A config that restores from its own checkpoints has none on its first start."""
+    from raybuffer.core.checkpoint.manifest import series
+
+    if config.restore and config.checkpoints:
+        own = checks.absolute("directory", config.checkpoints.directory)
+        if checks.absolute("restore", config.restore) == own and not series(Path(own)):
+            click.echo(f"{plain(own)} has no checkpoint yet, so the buffer starts empty.", err=True)
+            return None
+    return config.restore
 
 
 def _ask(replay: "rb.Handle", seconds: float = ANSWER_SECONDS) -> rb.Stats:

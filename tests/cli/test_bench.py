@@ -1,0 +1,46 @@
+import dataclasses
+import json
+from pathlib import Path
+
+import pytest
+
+import raybuffer as rb
+from raybuffer.cli.load import Tally
+from raybuffer.cli.synthetic import DEFAULT_SCHEMA, loop_of_steps
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+
+
+def test_bench_measures_the_ratio_that_the_config_enforces(ray_session, run, config):
+    file = config(
+        "capacity: 10_000\nsampler: prioritized\n"
+        "limit: {min_size: 100, samples_per_insert: 4, slack: 64}"
+    )
+    options = "--seconds", 1.5, "--batch", 32, "--chunk", 16, "--json"
+    results = json.loads(run("bench", file, *options).stdout)
+    assert results["sampled"]["rate"] / results["written"]["rate"] == pytest.approx(4, rel=0.5)
+    for side in results.values():
+        assert 0 < side["latency_seconds"]["p50"] <= side["latency_seconds"]["p99"]
+
+
+def test_percentiles_are_within_one_percent():
+    tally = Tally()
+    assert tally.percentile(50) is None
+    for microseconds in range(1, 1001):
+        tally.add(1, microseconds * 1e-6)
+    for percent in (50, 90, 99):
+        assert tally.percentile(percent) == pytest.approx(percent * 1e-5, rel=0.01)
+
+
+@pytest.mark.parametrize("file", sorted(CONFIGS.glob("*.yaml")), ids=lambda file: file.stem)
+def test_made_up_steps_fit_a_shipped_config_and_take_the_room_of_real_ones(file):
+    spec = rb.load_config(file).spec
+    schema = spec.schema or DEFAULT_SCHEMA
+    spec = dataclasses.replace(spec, capacity=256, schema=schema, limit=rb.Limit(), storage="cpu")
+    buffer, rows = rb.Buffer(spec), loop_of_steps(schema, 64, seed=0)
+    with buffer.writer() as writer:
+        for _ in range(4):
+            writer.extend(rows)
+    needs = rb.footprint(spec)
+    assert buffer.stats().bytes <= (needs.most if spec.max_bytes else 1.1 * needs.expected)
+    assert len(buffer.sample(2)) == 2

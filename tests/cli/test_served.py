@@ -1,0 +1,78 @@
+import json
+import socket
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import ray
+
+import raybuffer as rb
+from raybuffer.cli import served
+
+NAME = "[red]replay :smile: {0}"  # which must never be taken for markup
+
+
+def test_a_buffer_is_served_listed_watched_saved_stopped_and_restored(
+    ray_session, run, config, tmp_path, monkeypatch
+):
+    resumes = f"checkpoints: {{directory: {tmp_path}/series}}\nrestore: {tmp_path}/series"
+    file = config(f"name: '{NAME}'\ncapacity: 1e3\n{resumes}")
+    started = run("serve", file)
+    assert "no checkpoint yet, so the buffer starts empty" in started.stderr
+    assert f'Serving "{NAME}": 0 of 1,000 rows, in 1 shard' in started.stdout
+    try:
+        ray.get(rb.connect(NAME).store({"x": np.arange(30)}))
+        assert NAME in run("serve", file, status=1).stderr.splitlines()[-1]
+
+        assert f"{NAME}  30" in run("ls").stdout
+        listed = {each["name"]: each for each in json.loads(run("ls", "--json").stdout)}
+        assert listed[NAME]["capacity"] == 1000
+        assert "30 of 1,000 (3%)" in run("stats", NAME).stdout
+
+        def write_then_interrupt(seconds):
+            if len(rb.connect(NAME)) > 30:
+                raise KeyboardInterrupt
+            ray.get(rb.connect(NAME).store({"x": np.arange(5)}))
+
+        monkeypatch.setattr(served, "time", SimpleNamespace(sleep=write_then_interrupt))
+        lines = run("stats", NAME, "--watch", "--json").stdout.splitlines()
+        assert [json.loads(line)["size"] for line in lines] == [30, 35]
+
+        assert str(tmp_path) in run("save", NAME, tmp_path, status=1).stderr.splitlines()[-1]
+        assert file.exists()
+        run("save", NAME, tmp_path / "saved")
+    finally:
+        run("stop", NAME)
+    assert NAME not in run("ls").stdout
+
+    file = config("capacity: 50", "unnamed.yaml")
+    said = run("serve", file, "--restore", tmp_path / "saved").stdout
+    run("stop", "unnamed")
+    assert 'Serving "unnamed": 35 of 50 rows' in said
+
+
+@pytest.mark.parametrize("arguments", [["stats"], ["stop"], ["save", "somewhere"]])
+def test_an_unknown_name_is_an_error(ray_session, run, arguments):
+    assert "absent" in run(arguments[0], "absent", *arguments[1:], status=1).stderr
+
+
+def test_a_placement_that_cannot_be_met_is_an_error(ray_session, run, config):
+    file = config("capacity: 10\nplacement: {resources: {unicorn: 1}}")
+    assert "unicorn" in run("serve", file, "--timeout", 1, status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("address", "status", "message"),
+    [
+        ("127.0.0.1:{port}", 1, "No Ray cluster answers at 127.0.0.1:"),
+        ("127.0.0.1", 2, "must be HOST:PORT"),
+        ("127.0.0.1:99999", 2, "must be HOST:PORT"),
+        ("local", 2, "must be HOST:PORT"),
+    ],
+)
+def test_an_address_without_a_cluster_is_refused(run, monkeypatch, address, status, message):
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = address.format(port=deaf.getsockname()[1])
+        assert message in run("ls", "--address", address, status=status).stderr
