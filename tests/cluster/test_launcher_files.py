@@ -1,0 +1,108 @@
+"""The launchers that need Kubernetes or SSH are checked here, without being run."""
+
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import jsonschema
+import kubernetes_validate
+import pytest
+import yaml
+from packaging.requirements import Requirement
+from ray.autoscaler._private.util import prepare_config, validate_config
+
+import raybuffer as rb
+from tests.cluster.jobs import ROOT
+
+CONFIGS = ROOT / "configs" / "cluster"
+
+
+def read(name):
+    return yaml.safe_load((CONFIGS / name).read_text())
+
+
+def exactly(**properties):
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
+
+
+# The part of KubeRay's ray.io/v1 API that kuberay.yaml uses. Pods have Kubernetes' own schema.
+TEXT, COUNT = {"type": "string"}, {"type": "integer", "minimum": 0}
+GROUP = {"rayStartParams": {"additionalProperties": TEXT}, "template": {"type": "object"}}
+WORKERS = exactly(groupName=TEXT, replicas=COUNT, minReplicas=COUNT, maxReplicas=COUNT, **GROUP)
+RAY_JOB = exactly(
+    apiVersion={"const": "ray.io/v1"},
+    kind={"const": "RayJob"},
+    metadata=exactly(name=TEXT),
+    spec=exactly(
+        entrypoint=TEXT,
+        shutdownAfterJobFinishes={"type": "boolean"},
+        rayClusterSpec=exactly(
+            rayVersion=TEXT,
+            authOptions=exactly(mode={"const": "token"}),
+            headGroupSpec=exactly(**GROUP),
+            workerGroupSpecs={"type": "array", "items": WORKERS},
+        ),
+    ),
+)
+
+
+def test_the_scripts_pass_shellcheck():
+    scripts = [*ROOT.glob("scripts/cluster/*.sh"), ROOT / "scripts/cluster/slurm.sbatch"]
+    shellcheck = shutil.which("shellcheck", path=Path(sys.executable).parent) or "shellcheck"
+    checked = subprocess.run([shellcheck, "-x", *scripts], cwd=ROOT, capture_output=True, text=True)
+    assert checked.returncode == 0, checked.stdout
+
+
+@pytest.mark.parametrize("name", ["replay.yaml", "replay_gpu.yaml"])
+def test_a_launchers_buffer_has_the_name_that_the_example_is_given(name):
+    assert rb.load_config(CONFIGS / name).name == "replay"
+
+
+def test_the_kuberay_job_fits_its_schemas():
+    job = read("kuberay.yaml")
+    jsonschema.validate(job, RAY_JOB)
+    cluster = job["spec"]["rayClusterSpec"]
+    for group in [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]:
+        pod = {"apiVersion": "v1", "kind": "Pod", **group["template"]}
+        kubernetes_validate.validate(pod, "1.33", strict=True)
+
+
+def test_the_kuberay_job_waits_for_its_own_pods_and_has_a_gpu_for_its_buffer():
+    cluster = read("kuberay.yaml")["spec"]["rayClusterSpec"]
+    head = cluster["headGroupSpec"]["template"]["spec"]["containers"][0]
+    settings = {each["name"]: each["value"] for each in head["env"]}
+    groups = cluster["workerGroupSpecs"]
+    assert int(settings["RAYBUFFER_NODES"]) == 1 + sum(group["replicas"] for group in groups)
+    placement = rb.load_config(CONFIGS / Path(settings["RAYBUFFER_CONFIG"]).name).placement
+    limits = [group["template"]["spec"]["containers"][0]["resources"]["limits"] for group in groups]
+    assert 0 < placement.gpus <= max(int(each.get("nvidia.com/gpu", 0)) for each in limits)
+
+
+def test_the_kuberay_image_has_a_ray_that_raybuffer_accepts():
+    version = read("kuberay.yaml")["spec"]["rayClusterSpec"]["rayVersion"]
+    assert f"rayproject/ray:{version}-" in (CONFIGS / "Dockerfile").read_text()
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert version in next(each for each in map(Requirement, needs) if each.name == "ray").specifier
+
+
+def test_the_ray_up_file_fits_rays_schema_and_waits_for_its_own_hosts():
+    config = read("ray_up.yaml")
+    validate_config(prepare_config(config))
+    assert config["auth_mode"] == "token"
+    nodes = 1 + len(config["provider"]["worker_ips"])
+    assert f"RAYBUFFER_NODES={nodes} " in config["head_start_ray_commands"][-1]
+
+
+@pytest.mark.parametrize("name", ["kuberay.yaml", "ray_up.yaml"])
+def test_a_launcher_names_only_files_that_exist(name):
+    named = re.findall(r"/raybuffer/([\w/.]+)", (CONFIGS / name).read_text())
+    assert "scripts/cluster/serve.sh" in named
+    assert [path for path in named if not (ROOT / path).is_file()] == []
