@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from raybuffer.core.batch import Batch
+from raybuffer.core.compression import EXPANDER, damaged
 from raybuffer.core.copying import IN_ORDER, gather_inline, gather_parts
 from raybuffer.core.device import DeviceSource
 from raybuffer.core.field import BFLOAT16, Key, Name, label
@@ -16,7 +17,7 @@ from raybuffer.core.reads import Delivery
 from raybuffer.core.selection import Part, n_step_columns
 from raybuffer.core.spec import NStep, View, Window, span
 from raybuffer.core.tensors import as_tensor, moved
-from raybuffer.core.unpack import expand_into, owned, padded, varying_values
+from raybuffer.core.unpack import owned, padded, varying_values
 
 _from_numpy = torch.from_numpy
 
@@ -51,7 +52,7 @@ class Assembler:
             for c, at in starts.items()
         ]
         self._bfloats = [column.key for column in fixed if column.dtype == BFLOAT16]
-        self._passes = [
+        self._passes: list[Any] = [
             (from_last, *_kernel_tables(group, starts))
             for from_last in (False, True)
             if (group := [column for column in fixed if (column in self._lasts) == from_last])
@@ -85,16 +86,16 @@ class Assembler:
         out = np.empty(self._nbytes, np.uint8)
         for source, selection, places in parts:
             places = IN_ORDER if places is None else places
-            for from_last, inline, shared, compressed in self._passes:
+            for from_last, inline, outside in self._passes:
                 rows = (
                     selection.lasts if from_last and selection.lasts is not None else selection.rows
                 )
                 if inline is not None:
                     gather_inline(source.records, rows, places, inline, out)
-                if shared is not None:
-                    gather_parts(source.refs, source.blobs, rows, places, shared, out)
-                if compressed:
-                    expand_into(out, source, rows, places, compressed)
+                if outside is not None and not gather_parts(
+                    source.refs, source.blobs, rows, places, outside, out, EXPANDER
+                ):
+                    raise damaged()
         fields = {
             key: _from_numpy(np.ndarray(shape, dtype, out, at))
             for key, shape, dtype, at in self._outputs
@@ -170,16 +171,14 @@ class Assembler:
 assembler = lru_cache(maxsize=256)(Assembler)
 
 
-def _kernel_tables(columns: list[Column], starts: dict[Column, int]) -> tuple[Any, Any, Any]:
+def _kernel_tables(columns: list[Column], starts: dict[Column, int]) -> list[np.ndarray | None]:
     inline = [(c.start, c.nbytes, starts[c]) for c in columns if c.is_inline]
-    outside = [c for c in columns if not c.is_inline and c.nbytes]
-    rows = {c: (c.start, c.parts, c.nbytes // c.parts, starts[c]) for c in outside}
-    shared = [row for column, row in rows.items() if not column.compressed]
-    return (
-        np.array(inline, np.int64) if inline else None,
-        np.array(shared, np.int64) if shared else None,
-        [row for column, row in rows.items() if column.compressed],
-    )
+    outside = [
+        (c.start, c.parts, c.nbytes // c.parts, starts[c], c.compressed)
+        for c in columns
+        if not c.is_inline and c.nbytes
+    ]
+    return [np.array(table, np.int64) if table else None for table in (inline, outside)]
 
 
 def deliver(view: View, parts: Sequence[Part], delivery: Delivery, evicted: int = 0) -> Any:

@@ -7,10 +7,11 @@ they trust no reference that they find there.
 
 import numpy as np
 
-from raybuffer.core.native import address, kernel, memcpy, prefetch
+from raybuffer.core.native import address, call_expander, kernel, memcpy, prefetch
 
 IN_ORDER = np.empty(0, np.int32)
 _AHEAD = 16  # rows: far enough to hide a miss in main memory
+_RECENT = 127
 
 
 @kernel
@@ -55,23 +56,37 @@ def gather_parts(
     places: np.ndarray,
     fields: np.ndarray,
     out: np.ndarray,
-) -> None:
-    """Joins parts into columns. A field is (first reference, parts, part size, start in `out`)."""
+    expander: int,
+) -> bool:
+    """Joins parts into columns, and says whether all could be expanded.
+
+    A field is (first reference, parts, part size, start in `out`, whether it is compressed).
+    """
     samples, steps = rows.shape
     source, target = address(blobs), address(out)
+    expanded = np.full((_RECENT, 3), -1)  # offset, size and place in `out`, so as to expand once
+    is_sound = True
     for sample in range(samples):
         place = places[sample] if len(places) else sample
         for step in range(steps):
             row = rows[sample, step]
-            for field in range(len(fields)):
-                parts, size = fields[field, 1], fields[field, 2]
+            for first, parts, size, start, is_compressed in fields:
                 for part in range(parts):
-                    at = fields[field, 3] + ((place * steps + step) * parts + part) * size
-                    offset = refs[row, fields[field, 0] + part, 0] if row >= 0 else -1
-                    if 0 <= offset <= len(blobs) - size:
-                        memcpy(target + at, source + offset, size)
-                    else:
+                    at = start + ((place * steps + step) * parts + part) * size
+                    offset = refs[row, first + part, 0] if row >= 0 else -1
+                    stored = refs[row, first + part, 1] if is_compressed and row >= 0 else size
+                    recent = expanded[offset // 16 % _RECENT]
+                    if not 0 <= offset <= len(blobs) - stored:
                         out[at : at + size] = 0
+                    elif not is_compressed:
+                        memcpy(target + at, source + offset, size)
+                    elif recent[0] == offset and recent[1] == size:
+                        memcpy(target + at, target + recent[2], size)
+                    else:
+                        got = call_expander(expander, source + offset, target + at, stored, size)
+                        is_sound &= got == size
+                        recent[0], recent[1], recent[2] = offset, size, at
+    return is_sound
 
 
 @kernel

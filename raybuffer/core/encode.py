@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import lz4.block
 import numpy as np
 
+from raybuffer.core.compression import compress
 from raybuffer.core.convert import to_array
 from raybuffer.core.copying import same_bytes
 from raybuffer.core.layout import Layout
@@ -121,8 +121,7 @@ def _compress(layout: Layout, refs: np.ndarray, blobs: np.ndarray) -> tuple[np.n
     squeezed = compressed[found.first % layout.references].tolist()
     spans = zip(found.offsets.tolist(), found.sizes.tolist(), squeezed, strict=True)
     pieces = [
-        lz4.block.compress(raw[at : at + size], store_size=False) if yes else raw[at : at + size]
-        for at, size, yes in spans
+        compress(raw[at : at + size]) if yes else raw[at : at + size] for at, size, yes in spans
     ]
     sizes = np.array([len(piece) for piece in pieces], np.int64)
     starts, total = end_to_end(sizes)

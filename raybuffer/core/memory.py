@@ -12,10 +12,8 @@ import numpy as np
 import psutil
 
 from raybuffer.core.errors import PlacementError, StorageFull
+from raybuffer.core.pages import HUGE_PAGE, FileMap
 from raybuffer.core.spec import Disk
-
-_MADV_COLLAPSE = 25  # Linux 6.1; Python has no name for it
-HUGE_PAGE = 2 << 20
 
 
 def size_text(nbytes: float) -> str:
@@ -42,7 +40,7 @@ class Region:
         self.file, self._disk, self._expected = file, disk, expected
         self.nbytes = 0
         self.array = np.empty(0, np.uint8)
-        self._map: mmap.mmap | None = None
+        self._map: FileMap | None = None
         self.grow(max(nbytes, os.fstat(file.fileno()).st_size if file and not expected else 1))
 
     def grow(self, nbytes: int) -> None:
@@ -82,31 +80,23 @@ class Region:
                 mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
                 with contextlib.suppress(OSError, AttributeError):
                     mapping.madvise(mmap.MADV_HUGEPAGE)
+                array = np.frombuffer(mapping, np.uint8)
+                array[: self.nbytes] = self.array[: self.nbytes]
+                self.array = array
             else:
-                nbytes = max(nbytes, os.fstat(self.file.fileno()).st_size)
-                os.ftruncate(self.file.fileno(), nbytes)
-                mapping = mmap.mmap(self.file.fileno(), nbytes)
+                os.ftruncate(self.file.fileno(), max(nbytes, os.fstat(self.file.fileno()).st_size))
+                self._map = FileMap(self.file, writable=True)
+                self.array = self._map.array
         except OSError as error:
             raise StorageFull(f"Cannot map {size_text(nbytes)}: {error.strerror}.") from None
-        array = np.frombuffer(mapping, np.uint8)
-        if self.file is None:
-            array[: self.nbytes] = self.array[: self.nbytes]
-        self._map, self.array = mapping, array
 
-    def use_huge_pages(self, start: int, stop: int) -> None:
-        """Asks for huge pages under bytes that are in use, which makes random reads faster."""
-        start, stop = start // HUGE_PAGE * HUGE_PAGE, stop // HUGE_PAGE * HUGE_PAGE
-        if self._map is not None and self.file and not self._disk and stop > start:
-            with contextlib.suppress(OSError):
-                self._map.madvise(_MADV_COLLAPSE, start, stop - start)
+    def will_write(self, start: int, stop: int) -> None:
+        if self._map is not None and not self._disk and self.nbytes >= 4 * HUGE_PAGE:
+            self._map.ask_for_huge_pages(start, stop)
 
     def erase(self) -> None:
-        """Gives the bytes back, even if readers still map them. They then read zeros."""
-        if self._map is not None and self.file is not None:
-            try:
-                self._map.madvise(mmap.MADV_REMOVE)
-            except (OSError, AttributeError):
-                self.array[: min(self.nbytes, mmap.PAGESIZE)] = 0
+        if self._map is not None:
+            self._map.erase()
 
 
 # Makes a region, given its name ("table" or "arena"), its size and its expected size.

@@ -47,10 +47,22 @@ def _fence(_: Any) -> Any:
     return types.void(), generate
 
 
+@intrinsic
+def _call_expander(_: Any, function: Any, source: Any, target: Any, stored: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.FunctionType(_INT, [_BYTES, _BYTES, _INT, _INT])
+        pointers = [builder.inttoptr(value, _BYTES) for value in values[1:3]]
+        sizes = [builder.trunc(value, _INT) for value in values[3:]]
+        return builder.call(builder.inttoptr(values[0], kind.as_pointer()), pointers + sizes)
+
+    return types.int32(*[types.int64] * 5), generate
+
+
 # Numba supplies an intrinsic's first argument, which a type checker cannot know.
 memcpy: Any = _memcpy
 prefetch: Any = _prefetch
 fence: Any = _fence
+call_expander: Any = _call_expander
 
 
 @kernel

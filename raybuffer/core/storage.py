@@ -75,11 +75,13 @@ class Storage(Source):
             self.arena = memory("arena", 1, min(max(unshared, 1 << 24), machine_memory() // 2))
         blobs = NO_BYTES if self.arena is None else self.arena.array
         super().__init__(layout, self.arrays["records"], self.arrays["refs"], blobs)
+        self._records_at = places["records"][2]
         self._views = layout.views(self.records)
 
     def write_records(self, slot: int, records: Any, start: int, stop: int) -> None:
         """Copies records[start:stop], packed or as a list of columns, to the slots from `slot`."""
-        end = slot + stop - start
+        end, width = slot + stop - start, self.layout.row_bytes
+        self.table.will_write(self._records_at + slot * width, self._records_at + end * width)
         if isinstance(records, list):
             for view, column in zip(self._views, records, strict=True):
                 view[slot:end] = column[start:stop]
@@ -94,6 +96,8 @@ class Storage(Source):
     def write_blobs(
         self, source: np.ndarray, offsets: np.ndarray, sizes: np.ndarray, starts: np.ndarray
     ) -> None:
+        if len(starts) and self.arena is not None:
+            self.arena.will_write(int(starts[0]), int(starts[-1] + sizes[-1]))
         copy_blobs(source, offsets, sizes, self.blobs, starts)
 
     def erase(self) -> None:

@@ -1,56 +1,16 @@
-"""Reading the fields that a kernel cannot copy: compressed ones, and those of varying size."""
+"""Reading fields of varying size, as lists or padded."""
 
 import math
 from typing import Any
 
-import lz4.block
 import numpy as np
 import torch
 
-from raybuffer.core.errors import CheckpointError
+from raybuffer.core.compression import expand
 from raybuffer.core.field import BFLOAT16
 from raybuffer.core.layout import Column
 from raybuffer.core.storage import Source
 from raybuffer.core.tensors import as_tensor, torch_dtype
-
-
-def expand_into(
-    out: np.ndarray,
-    source: Source,
-    rows: np.ndarray,
-    places: np.ndarray,
-    fields: list[tuple[int, int, int, int]],
-) -> None:
-    """As `gather_parts`, for compressed parts. A part that a sample repeats is expanded once."""
-    blobs, target, steps = source.blobs.data, out.data, rows.shape[1]
-    refs = source.refs[rows]
-    refs[rows < 0] = 0
-    samples = places.tolist() if len(places) else range(len(rows))
-    for place, sample in zip(samples, refs.tolist(), strict=True):
-        expanded: dict[int, bytes] = {}
-        for step, row in enumerate(sample):
-            for first, parts, size, start in fields:
-                at = start + (place * steps + step) * parts * size
-                for offset, stored in row[first : first + parts]:
-                    if not stored:
-                        part = bytes(size)
-                    elif (known := expanded.get(offset)) is not None:
-                        part = known
-                    else:
-                        part = _expanded(blobs[offset : offset + stored], size)
-                        expanded[offset] = part
-                    target[at : at + size] = part
-                    at += size
-
-
-def _expanded(blob: Any, size: int) -> bytes:
-    try:
-        part = lz4.block.decompress(blob, size)
-    except lz4.block.LZ4BlockError:
-        part = b""
-    if len(part) != size:
-        raise CheckpointError("A compressed field was already damaged when it was checkpointed.")
-    return part
 
 
 def varying_values(source: Source, column: Column, rows: np.ndarray) -> list[Any]:
@@ -69,7 +29,7 @@ def varying_values(source: Source, column: Column, rows: np.ndarray) -> list[Any
             value = blob.view(dtype).view(shape) if stored else blob.new_empty(shape, dtype=dtype)
         else:
             if column.compressed and stored:
-                blob = _expanded(blob, math.prod(shape) * column.dtype.itemsize)
+                blob = expand(blob, math.prod(shape) * column.dtype.itemsize)
             value = np.ndarray(shape, column.dtype, blob)
         values.append(value)
     return values

@@ -5,6 +5,7 @@ import numpy as np
 from raybuffer.core.assemble import assembler
 from raybuffer.core.batch import Batch
 from raybuffer.core.device import DeviceSource
+from raybuffer.core.errors import CheckpointError
 from raybuffer.core.limit import takes_distinct
 from raybuffer.core.selection import Part, Selection, detach
 from raybuffer.core.spec import Spec
@@ -64,8 +65,8 @@ class Block:
         self._view, self._beta, self._distinct = spec.view, beta, takes_distinct(spec)
         layout = self._supplies[0].source.layout
         self._assemble = assembler(layout, spec.view, n, None)
-        # Torn sizes or compressed bytes must not even be looked at, so these are copied out first.
-        self._is_fragile = any(column.axes or column.compressed for column in layout.outside)
+        # A torn size must not even be looked at, so rows that have sizes are copied out first.
+        self._has_sizes = any(column.axes for column in layout.outside)
         device = next((s.source.device for s in self._supplies if s.source.device), None)
         self._device = device
         for supply in self._supplies:
@@ -75,16 +76,22 @@ class Block:
         """None if its rows were evicted, and there are no spares to stand in for them."""
         parts = [supply.part(self.batches - self.left) for supply in self._supplies]
         while self._mend(parts):
-            if self._is_fragile and self._mapped:
-                copies = [self._copy(part) for part in parts]
-                batch = self._assemble(copies, self._beta) if self._is_whole(parts) else None
-            else:
-                batch = self._assemble(parts, self._beta)
-                batch = batch if self._is_whole(parts) else None
-            if batch is not None:
+            if (batch := self._read(parts)) is not None:
                 self.left -= 1
                 return batch
         return None
+
+    def _read(self, parts: list[Part]) -> Batch | None:
+        if self._has_sizes and self._mapped:
+            copies = [self._copy(part) for part in parts]
+            return self._assemble(copies, self._beta) if self._is_whole(parts) else None
+        try:
+            batch = self._assemble(parts, self._beta)
+        except CheckpointError:  # compressed bytes that are overwritten look damaged
+            if self._is_whole(parts):
+                raise
+            return None
+        return batch if self._is_whole(parts) else None
 
     def _mend(self, parts: list[Part]) -> bool:
         for index, supply, mapping in self._mapped:

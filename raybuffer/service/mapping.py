@@ -4,7 +4,6 @@ The shard raises a floor before it overwrites any row. A reader copies first and
 afterwards: rows at or above it cannot have been torn.
 """
 
-import mmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from raybuffer.core.layout import layout_from
 from raybuffer.core.memory import carve
 from raybuffer.core.native import observe
 from raybuffer.core.packed import NO_BYTES
+from raybuffer.core.pages import FileMap
 from raybuffer.core.ring import Ring
 from raybuffer.core.storage import FLOOR_ID, TOKEN, Source, table_places
 from raybuffer.service.keeper import OpenFile
@@ -56,7 +56,7 @@ class Mapping:
         """Raises OSError unless the memory is really there. A node's id would be no proof."""
         self.token = where.token
         with where.table.open("rb") as file:
-            table = _map(file)
+            table = FileMap(file, writable=False).array
         if len(table) < 64 or table[:8].view(np.int64)[0] != where.token[0]:
             raise OSError("This is not the shard's memory.")
         arrays = carve(table, where.places)
@@ -73,7 +73,7 @@ class Mapping:
 
     def cover(self, arena_bytes: int) -> None:
         if self._arena and arena_bytes > len(self.source.blobs):
-            self.source.blobs = _map(self._arena)
+            self.source.blobs = FileMap(self._arena, writable=False).array
 
     def floor(self) -> int:
         """The least id whose row is still whole."""
@@ -83,7 +83,3 @@ class Mapping:
     def close(self) -> None:
         if self._arena:
             self._arena.close()
-
-
-def _map(file: Any) -> np.ndarray:
-    return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
