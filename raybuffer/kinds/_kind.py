@@ -138,6 +138,10 @@ class Kind:
         if self._served:
             self._stream = self._stream or uuid.uuid4().hex
             return self.buffer._append(as_rows(step), stream=self._stream)
+        return self._local_writer().add(step)
+
+    def _local_writer(self) -> Any:
+        """What it stages, any later call on the buffer sees."""
         if self._writer is None:
             self._writer = self.buffer.writer()
-        return self._writer.add(step)
+        return self._writer

@@ -35,6 +35,13 @@ def test_the_oldest_rows_are_overwritten(one_ring):
     assert held(one_ring, ring) == {2, 3, 4, 5, 6}
 
 
+def test_small_and_large_batches_keep_their_order():
+    ring = RingBuffer(6000, "cpu")
+    for start, stop in [(0, 2), (2, 5), (5, 5005), (5005, 5010), (5010, 10_010), (10_010, 10_011)]:
+        ring.store(rows(start, stop))
+    assert ring.buffer.get(ring.buffer.ids())["n"].tolist() == list(range(4011, 10_011))
+
+
 def test_a_batch_as_large_as_the_buffer_is_kept_whole(way):
     ring = way.make(RingBuffer, 10, "cpu")
     way.get(ring.store(rows(0, 10)))

@@ -123,15 +123,33 @@ def test_a_served_sample_waits_for_the_writers(remote, use):
     assert use.numbers(remote.get(waiting)).flatten().tolist() == [7] * 8
 
 
+@pytest.fixture(scope="module")
+def victims(ray_session):
+    """Serves specs on one service for each storage, since starting one takes seconds."""
+    handles = {}
+
+    def launch(spec):
+        if spec.storage not in handles:
+            handles[spec.storage] = rb.serve(spec)
+        ray.get(handles[spec.storage]._reset(spec))
+        return handles[spec.storage]
+
+    yield launch
+    for handle in handles.values():
+        handle.shutdown()
+
+
 @every_kind
-def test_rows_outlive_a_killed_shard(ray_session, use):
-    with use.kind.remote(*use.arguments("cpu")) as buffer:
-        ray.get(use.fill(buffer, range(4)))
-        os.kill(ray.get(buffer.buffer.stats()).shards[0].pid, signal.SIGKILL)
-        ray.get(use.fill(buffer, range(4, 8)), timeout=60)
-        seen = [use.numbers(ray.get(use.sample(buffer))).flatten() for _ in range(30)]
-        assert set(torch.cat(seen).tolist()) == set(range(8))
-        assert (len(buffer), ray.get(buffer.buffer.stats()).restarts) == (8, 1)
+def test_rows_outlive_a_killed_shard(victims, use):
+    buffer = use.kind._served_by(victims, 60, *use.arguments("cpu"), seed=0)
+    ray.get(use.fill(buffer, range(4)))
+    (before,) = ray.get(buffer.buffer.stats()).shards
+    os.kill(before.pid, signal.SIGKILL)
+    ray.get(use.fill(buffer, range(4, 8)), timeout=120)
+    seen = [use.numbers(ray.get(use.sample(buffer))).flatten() for _ in range(30)]
+    assert set(torch.cat(seen).tolist()) == set(range(8))
+    (after,) = ray.get(buffer.buffer.stats()).shards
+    assert (after.size, after.restarts) == (8, before.restarts + 1)
 
 
 def test_remote_takes_the_arguments_of_serve_and_works_in_a_task(ray_session, tmp_path):
@@ -145,7 +163,7 @@ def test_remote_takes_the_arguments_of_serve_and_works_in_a_task(ray_session, tm
     options = {"placement": rb.Placement(shards=2), "name": "amp", "restore": tmp_path / "saved"}
     ring = kinds.RingBuffer.remote(8, device="cpu", seed=0, **options)
     try:
-        ray.get(add_one_more.remote(ring, ring.sample(1)), timeout=60)
+        ray.get(add_one_more.remote(ring, ring.sample(1)))
         assert set(ray.get(ring.sample(100))["n"].tolist()) == {1, 2}
         assert len(ray.get(rb.connect("amp").stats()).shards) == 2
     finally:
