@@ -48,7 +48,7 @@ class Board:
 
 
 def act(weights, obs, noise=0.0):
-    """The policy in NumPy, so that a collector does not need torch."""
+    """The policy in NumPy, which is quicker than torch for one observation."""
     w1, b1, w2, b2, w3, b3 = weights
     mean, log_std = w3 @ np.maximum(w2 @ np.maximum(w1 @ obs + b1, 0) + b2, 0) + b3
     action = np.tanh(mean + np.exp(np.clip(log_std, -5, 2)) * noise)
@@ -139,14 +139,19 @@ def train(steps, seed):
         board = Board.remote()
         each = steps // COLLECTORS
         collectors = [collect.remote(replay, board, each, seed + i) for i in range(COLLECTORS)]
-        batches = replay.batches(BATCH, timeout=120)
+        batches = replay.batches(BATCH, timeout=300)
         progress = tqdm(range(each * COLLECTORS - RANDOM_STEPS), unit=" updates")
-        for update in progress:
-            learner.update(next(batches))
-            if update % SYNC_EVERY == 0:
-                returns = ray.get(board.publish.remote(learner.weights()))
-                if returns:
-                    progress.set_postfix(mean_return=round(np.mean(returns[-5:])), refresh=False)
+        try:
+            for update in progress:
+                learner.update(next(batches))
+                if update % SYNC_EVERY == 0:
+                    returns = ray.get(board.publish.remote(learner.weights()))
+                    if returns:
+                        progress.set_postfix(
+                            mean_return=round(np.mean(returns[-5:])), refresh=False
+                        )
+        finally:
+            ray.get(ray.wait(collectors, timeout=0)[0])  # raises a failed worker's own error
         batches.close()
         ray.get(collectors)
         return learner.weights(), ray.get(board.publish.remote(None))
