@@ -17,6 +17,7 @@ import sys
 import tempfile
 import time
 from collections import Counter, defaultdict, deque
+from functools import partial
 from pathlib import Path
 
 from timing import ONE_THREAD, machine, markdown
@@ -40,7 +41,8 @@ SHARD_ROWS = 30_000
 PATIENCE = 120  # seconds, after which a wait counts as a hang
 MOST_GROWTH = 0.05  # of a process's memory, over a run of at least SOAK_SECONDS
 SOAK_SECONDS = 300
-READY, ROWS, TORN, REORDERED = range(4)  # a client's tally
+ROWS, TORN, REORDERED = range(3)  # a client's tally
+STOP, AUDITS = range(2)  # what all clients are told
 
 SCHEMA = {
     "stream": rb.Field((), "int64"),
@@ -124,10 +126,16 @@ class Ledger:
         return self._ids[stream]
 
 
-def write(replay, stream, tally, stop, rate):
+def write(replay, stream, tally, signals, options):
     """Odd streams go through a writer, and even ones through `store`."""
     writer, refs, sent = replay.writer(), deque(), 0
-    while not stop.value:
+    audits, allowed = None, 0
+    while not signals[STOP]:
+        if audits != signals[AUDITS]:  # however slow the audits are, no row is evicted unseen
+            audits, allowed = signals[AUDITS], sent + SHARD_ROWS // (4 * options.writers)
+        if sent >= allowed:
+            time.sleep(0.02)
+            continue
         for _ in range(BURSTS_IN_FLIGHT):
             rows = make_rows(stream, sent, sent + BURST)
             if stream % 2:
@@ -135,14 +143,14 @@ def write(replay, stream, tally, stop, rate):
             else:
                 refs.append(replay.store(rows, stream=stream))
             sent += BURST
-            time.sleep(BURST / rate)
+            time.sleep(BURST / options.rate)
         writer.flush()
         while refs:
             ray.get(refs.popleft())
-        tally[ROWS], tally[READY] = sent, 1
+        tally[ROWS] = sent
 
 
-def read(replay, number, tally, stop, rate):
+def read(replay, number, tally, signals, options):
     """Odd readers map the shards' memory, and even ones read by calls."""
     os.environ["RAYBUFFER_SHARED_MEMORY"] = str(number % 2)
     generator = np.random.default_rng(number)
@@ -150,11 +158,11 @@ def read(replay, number, tally, stop, rate):
         windows = arrays(batch)
         tally[TORN] += int(is_torn(windows).sum())
         tally[REORDERED] += int(is_disordered(windows).sum())
-        tally[ROWS], tally[READY] = tally[ROWS] + windows["step"].size, 1
+        tally[ROWS] += windows["step"].size
         replay.update_priorities(batch.ids, generator.random(len(batch)))
-        if stop.value:
+        if signals[STOP]:
             return
-        time.sleep(len(batch) / rate)
+        time.sleep(len(batch) / options.rate)
 
 
 def _client_main(work, address, *arguments):
@@ -165,28 +173,26 @@ def _client_main(work, address, *arguments):
 class Client:
     """A Ray driver of its own. Its tally is in shared memory, and so outlives it."""
 
-    def __init__(self, context, work, number, stop, rate):
-        self.work, self.number, self.tally = work, number, context.RawArray("q", 4)
+    def __init__(self, context, work, number, signals, options):
+        self.work, self.number, self.tally = work, number, context.RawArray("q", 3)
         address = ray.get_runtime_context().gcs_address
-        arguments = work, address, number, self.tally, stop, rate
+        arguments = work, address, number, self.tally, signals, options
         self.process = context.Process(target=_client_main, args=arguments, daemon=True)
         self.process.start()
 
-    def wait_for_progress(self):
-        before = self.tally[ROWS]
-        until(lambda: self.check_alive() or self.tally[ROWS] > before, f"client {self.number}")
-
-    def check_alive(self):
+    def has_passed(self, rows):
         if not self.process.is_alive():
             raise RuntimeError(f"Client {self.number} ended with status {self.process.exitcode}.")
+        return self.tally[ROWS] > rows
 
 
 def until(is_done, waited_for):
     deadline = time.monotonic() + PATIENCE
-    while not is_done():
+    while not (result := is_done()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"Waited {PATIENCE} s for {waited_for}.")
         time.sleep(0.02)
+    return result
 
 
 class Chaos:
@@ -196,7 +202,7 @@ class Chaos:
         self.ledger = Ledger(options.shards, SHARD_ROWS - BURST * BURSTS_IN_FLIGHT)
         self.context = multiprocessing.get_context("forkserver")
         self.context.set_forkserver_preload(["raybuffer.service.launch"])  # torch is slow to load
-        self.stop = self.context.RawValue("b")
+        self.signals = self.context.RawArray("q", 2)
         self.everyone, self.kills, self.recoveries = [], Counter(), []
         self.memory = defaultdict(list)
         # Full from the start, so that every write evicts and memory has no reason to grow.
@@ -210,15 +216,26 @@ class Chaos:
 
     def start(self, work):
         number = 1 + sum(client.work is work for client in self.everyone)
-        self.everyone.append(Client(self.context, work, number, self.stop, self.options.rate))
+        self.everyone.append(Client(self.context, work, number, self.signals, self.options))
         return self.everyone[-1]
 
     def wait_for_clients(self):
-        for client in self.clients.values():
-            client.wait_for_progress()
+        """Each must get further, so none can have hung unnoticed."""
+        marks = {client: client.tally[ROWS] for client in self.clients.values()}
+        self.signals[AUDITS] += 1  # the callers have just audited
+        until(lambda: all(client.has_passed(n) for client, n in marks.items()), "the clients")
 
     def shard_pids(self):
         return [shard.pid for shard in ray.get(self.replay.stats(), timeout=PATIENCE).shards]
+
+    def is_back(self, shard, old_pid):
+        return self.shard_pids()[shard] not in (None, old_pid)
+
+    def every_id(self):
+        """None while the shard that answers has not heard that another is back."""
+        ids = ray.get(self.replay.ids(), timeout=PATIENCE).numpy()
+        shards = shards_of(ids, self.options.shards)
+        return (ids, shards) if len(np.unique(shards)) == self.options.shards else None
 
     def find_spared(self):
         last = self.options.shards - 1
@@ -240,8 +257,9 @@ class Chaos:
                 time.sleep(min(due - self.since(began), 1))
             self.audit()
             self.measure_memory(self.since(began))
+            print(f"{self.since(began):.0f} s, {self.kills.total()} kills", file=sys.stderr)
         self.wait_for_clients()
-        self.stop.value = 1
+        self.signals[STOP] = 1
         for name, client in self.clients.items():
             client.process.join(PATIENCE)
             if client.process.exitcode != 0:
@@ -254,33 +272,31 @@ class Chaos:
         return time.monotonic() - began
 
     def strike(self, most):
-        """Kills up to three processes at once, and waits for the shards among them."""
+        """Kills a shard and, by the toss of a coin, each other process. Waits for the shards."""
         shards = range(self.options.shards - 1)
         clients = [name for name in self.clients if name not in self.spared]
         victims = [self.random.choice(shards)]
-        victims += self.random.sample([*shards, *clients], self.random.randrange(3))
+        victims += [other for other in (*shards, *clients) if self.random.random() < 0.5]
         victims = list(dict.fromkeys(victims))[:most]
-        pids, ours = self.shard_pids(), psutil.Process().children(recursive=True)
+        pids = until(lambda: None not in (found := self.shard_pids()) and found, "every shard")
         for name in (victim for victim in victims if victim in clients):
-            client = self.clients[name]
-            until(lambda: client.check_alive() or client.tally[READY], name)  # noqa: B023
-        began = time.monotonic()
+            until(partial(self.clients[name].has_passed, 0), name)
+        ours, began = psutil.Process().children(recursive=True), time.monotonic()
         for victim in victims:
             pid = self.clients[victim].process.pid if victim in clients else pids[victim]
             next(process for process in ours if process.pid == pid).kill()
             self.kills[victim.split()[0] if victim in clients else "shard"] += 1
         for shard in (victim for victim in victims if victim in shards):
-            gone = None, pids[shard]
-            until(lambda: self.shard_pids()[shard] not in gone, f"shard {shard}")  # noqa: B023
+            until(partial(self.is_back, shard, pids[shard]), f"shard {shard}")
             self.recoveries.append(self.since(began))
         for name in (victim for victim in victims if victim in clients):
             self.clients[name].process.join()
             self.clients[name] = self.start(self.clients[name].work)
 
     def audit(self):
-        ids = ray.get(self.replay.ids(), timeout=PATIENCE).numpy()
+        self.signals[AUDITS] += 1
+        ids, shards = until(self.every_id, "rows on every shard")
         self.ledger.see_ids(ids)
-        shards = shards_of(ids, self.options.shards)
         for shard in range(self.options.shards):
             for piece in np.array_split(ids[shards == shard], [SHARD_ROWS // 16, SHARD_ROWS // 4]):
                 try:

@@ -1,0 +1,82 @@
+"""Ways to kill a service's processes. Each is one that this process started, through its Ray."""
+
+import os
+import signal
+import time
+
+import psutil
+
+from raybuffer.service.recipe import find_actor
+from tests.faults.rows import PATIENCE, get
+
+
+def eventually(condition):
+    """The condition's first true value."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"{condition} was false for {PATIENCE} s"
+        time.sleep(0.05)
+    return value
+
+
+def inside(actor, function):
+    """Runs `function(instance)` in the actor's process."""
+    return get(actor.__ray_call__.remote(function))
+
+
+def shard_of(replay, index=0):
+    return find_actor(replay._recipe.shard_name(index))
+
+
+def keeper_of(replay, index=0):
+    return find_actor(replay._recipe.keeper_name(index))
+
+
+def process_of(actor):
+    pid = inside(actor, lambda _: os.getpid())
+    (process,) = (child for child in psutil.Process().children(recursive=True) if child.pid == pid)
+    return process
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def kill(*processes):
+    """`kill -9`, of all at one instant."""
+    for process in processes:
+        process.suspend()
+    for process in processes:
+        process.kill()
+    eventually(lambda: all(map(is_gone, processes)))
+
+
+def with_memory(replay, *indices):
+    """The processes whose death loses these shards' memory."""
+    return [process_of(find(replay, i)) for i in indices for find in (shard_of, keeper_of)]
+
+
+def kill_after_commit(replay, index, calls):
+    """Has the shard die when the last of some calls is applied, but not yet answered."""
+
+    def arm(shard):
+        commit, tickets = shard.commit, []
+
+        def commit_and_count(ticket=None, receipt=None):
+            commit(ticket, receipt)
+            tickets.extend([ticket] if ticket else [])
+            if len(tickets) == calls:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        shard.commit = commit_and_count
+
+    inside(shard_of(replay, index), arm)
+
+
+def restarts(replay):
+    """Each shard's, once all are up."""
+    eventually(lambda: all(shard.pid for shard in get(replay.stats()).shards))
+    return [shard.restarts for shard in get(replay.stats()).shards]
