@@ -18,6 +18,7 @@ class Batches:
         self._copies = None
         if self._device is not None and self._device.type == "cuda":
             self._copies = torch.cuda.Stream(self._device)
+            self._device = self._copies.device  # with its index, which "cuda" leaves to the thread
         self._is_closed = False
 
     def __iter__(self) -> Self:
@@ -26,8 +27,7 @@ class Batches:
     def __next__(self) -> Batch:
         if self._is_closed:
             raise StopIteration
-        batch = self._read()
-        return batch if self._device is None else self._moved(batch, self._device)
+        return self._read() if self._device is None else self._moved(self._read())
 
     def __aiter__(self) -> Self:
         return self
@@ -47,7 +47,9 @@ class Batches:
     def __exit__(self, *_: Any) -> None:
         self.close()
 
-    def _moved(self, batch: Batch, device: torch.device) -> Batch:
+    def _moved(self, batch: Batch) -> Batch:
+        if (device := self._device) is None:
+            return batch
         if self._copies is None or batch._device.type != "cpu":
             return batch if batch._device == device else batch.to(device)
         # On a stream of its own, the copy overlaps the work that the learner has already queued.

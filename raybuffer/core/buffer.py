@@ -14,7 +14,7 @@ from raybuffer.core import checks
 from raybuffer.core.assemble import assembler, deliver
 from raybuffer.core.batch import Batch
 from raybuffer.core.batches import Batches
-from raybuffer.core.errors import ConfigError, Error, NotReady
+from raybuffer.core.errors import ConfigError, Error, NotReady, StorageFull
 from raybuffer.core.ids import era_of, first_id
 from raybuffer.core.layout import Layout
 from raybuffer.core.limit import (
@@ -233,13 +233,16 @@ class _LocalSink:
         self._buffer._unsent[self._writer] = None
 
     def send(self, chunk: Chunk) -> None:
-        if chunk.layout is self._buffer._layout:  # else only cuts are left from before a reset
+        if chunk.layout is not self._buffer._layout:  # only cuts are left from before a reset
+            return
+        try:
             self._buffer._apply(chunk)
+        except StorageFull:
+            self._buffer._ring.leave_gap(chunk)
+            raise
 
     def flush(self) -> None:
         self._buffer._unsent.pop(self._writer, None)
-
-    close = flush
 
 
 @lru_cache

@@ -104,6 +104,9 @@ class DeviceStorage(DeviceSource, Storage):
             grown = self._allocate(max(nbytes, len(self.blobs) * 5 // 4 // 16 * 16))
             grown[: len(self.blobs)] = self.blobs
             self.blobs = grown
+            if self.device.type == "cuda":  # or torch would keep each outgrown arena reserved
+                torch.cuda.ipc_collect()
+                torch.cuda.empty_cache()
 
     def write_blobs(
         self, source: np.ndarray, offsets: np.ndarray, sizes: np.ndarray, starts: np.ndarray

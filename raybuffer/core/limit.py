@@ -17,6 +17,7 @@ class Census(NamedTuple):
     mass: float = 0.0
     made: int = 0  # samples made drawable since the last clear
     drawn: int = 0
+    generator: int = 0  # its state
     wanted: int = 0  # how many drawable samples a reader is waiting for
 
 

@@ -50,9 +50,8 @@ def fetch(ring: Ring, request: Fetch) -> tuple[Selection | None, np.ndarray, int
     evicted = 0 if request.keys is None else int((ring.locate(request.keys[~found]) < 0).sum())
     if ring.layout is None:
         return None, found, evicted
-    probability = 1 / max(ring.drawable(), 1)
     return (
-        ring.select(slots[found], probability, fetched_view(ring.spec.view, request)),
+        ring.select(slots[found], 1.0, fetched_view(ring.spec.view, request)),
         found,
         evicted,
     )

@@ -127,7 +127,7 @@ class Ring:
     def census(self, view: View | None = None) -> Census:
         state, mass = self.state, self.priorities.mass if self.priorities else 0.0
         counts = self.size, self.capacity, self.drawable(), self.drawable(view)
-        return Census(*counts, mass, state.made, state.drawn, self.wanted)
+        return Census(*counts, mass, state.made, state.drawn, self.rng.item(), self.wanted)
 
     # Writing
 
@@ -219,6 +219,11 @@ class Ring:
             self.state.made += len(released)
             if self.priorities:
                 self.priorities.refresh(released)
+
+    def leave_gap(self, chunk: Chunk) -> None:
+        """After a chunk was dropped, its streams' next rows do not follow from their last."""
+        self.cut(chunk.keys[np.unique(chunk.lanes)].tolist())
+        self.cut([] if chunk.cuts is None else chunk.cuts.tolist())
 
     def update_priorities(self, ids: Array, priorities: Array) -> None:
         if self.priorities is None:

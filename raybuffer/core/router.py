@@ -4,6 +4,8 @@ A trajectory stays on one shard, since its samples need neighbouring rows. Betwe
 stream moves to the shard that has had the least, so that even one writer fills them all.
 """
 
+import dataclasses
+
 import numpy as np
 
 from raybuffer.core.native import kernel
@@ -45,7 +47,7 @@ class Router:
         for shard in sorted({*np.unique(shards).tolist(), *cuts}):
             index = np.flatnonzero(shards == shard)
             is_whole = len(index) == len(chunk)
-            piece = chunk if is_whole else chunk.take(index)
+            piece = dataclasses.replace(chunk) if is_whole else chunk.take(index)
             piece.cuts = np.array(cuts[shard]) if shard in cuts else None
             pieces.append((shard, None if is_whole else index, piece))
         return pieces

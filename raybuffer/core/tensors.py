@@ -18,7 +18,7 @@ def torch_dtype(dtype: np.dtype) -> torch.dtype:
 
 def as_tensor(array: np.ndarray) -> torch.Tensor:
     """Shares the array's memory where torch can, and copies it where that is read-only."""
-    if not array.flags.writeable or min(array.strides, default=0) < 0:
+    if not array.flags.writeable or any(s < 0 or s % array.itemsize for s in array.strides):
         array = array.copy()
     if array.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)

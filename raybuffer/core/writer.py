@@ -45,8 +45,6 @@ class Sink(Protocol):
 
     def flush(self) -> None: ...
 
-    def close(self) -> None: ...
-
 
 class Writer:
     """Collects steps and stores them in chunks. Each of its streams is one environment."""
@@ -123,10 +121,7 @@ class Writer:
                 return
             self.cut()
             self._is_closed, self._ready = True, 0
-            try:
-                self.flush()
-            finally:
-                self._sink.close()
+            self.flush()
 
     def __enter__(self) -> Self:
         return self

@@ -83,7 +83,7 @@ class Block:
 
     def _read(self, parts: list[Part]) -> Batch | None:
         if self._has_sizes and self._mapped:
-            copies = [self._copy(part) for part in parts]
+            copies = [self._copy(part) for part in parts if len(part.selection.ids)]
             return self._assemble(copies, self._beta) if self._is_whole(parts) else None
         try:
             batch = self._assemble(parts, self._beta)

@@ -19,6 +19,7 @@ from raybuffer.service.wait import Wait
 from raybuffer.service.wire import Ticket
 
 SHUT_DOWN = "The buffer was shut down."
+_DOWN = 4  # times the bound may be unacknowledged while a shard is down
 
 
 def plain(error: BaseException) -> BaseException:
@@ -88,6 +89,13 @@ class Channel:
         if self._calls < calls and self._bytes < nbytes:
             return
 
+        def is_over() -> bool:
+            """What went to a shard that is down counts for little, so that the others get rows."""
+            if calls == 1 or self._calls >= _DOWN * calls or self._bytes >= _DOWN * nbytes:
+                return self._calls > 0
+            up = [each for shard, each in self._under_way.items() if is_up(self._actors[shard])]
+            return sum(map(len, up)) >= calls or sum(sum(each.values()) for each in up) >= nbytes
+
         def why() -> str:
             down = [shard for shard in self._under_way if not is_up(self._actors[shard])]
             cause = f"Shard {down[0]} is down." if down else why_held
@@ -95,8 +103,8 @@ class Channel:
 
         wait = Wait(timeout)
         with self._changed:
-            while self._calls >= calls or self._bytes >= nbytes:
-                self._changed.wait(wait.check(why))
+            while is_over():
+                self._changed.wait(min(wait.check(why), 1))
 
     def _ticket(self, shard: int) -> Ticket:
         number = self._next[shard]
@@ -130,20 +138,39 @@ class Channel:
 class ReadTickets:
     """For reads that spend credit or take rows. Watching these would unpack every batch twice."""
 
-    def __init__(self, shards: int) -> None:
-        self._clients = [secrets.randbits(63) for _ in range(shards)]
-        self._next = [0] * shards
-        self._under_way: list[dict[Any, int]] = [{} for _ in range(shards)]
+    def __init__(self, actors: list[Any]) -> None:
+        self._actors = actors
+        self._clients = [secrets.randbits(63) for _ in actors]
+        self._next = [0] * len(actors)
+        self._under_way: list[dict[Any, int]] = [{} for _ in actors]
+        self._floors: dict[int, int] = {}  # of the leads being watched, at the last reminder
         self._lock = threading.Lock()
 
-    def send(self, lead: int, call: Callable[[Ticket], Any]) -> Any:
+    def send(self, lead: int, call: Callable[[Ticket], Any], takes_rows: bool) -> Any:
         with self._lock:
-            under_way, number = self._under_way[lead], self._next[lead]
-            if under_way:
-                refs = list(under_way)
-                for ref in ray.wait(refs, num_returns=len(refs), timeout=0, fetch_local=False)[0]:
-                    del under_way[ref]
-            ref = call(Ticket(self._clients[lead], number, next(iter(under_way.values()), number)))
-            under_way[ref] = number
+            ticket = self._ticket(lead)
+            ref = call(ticket)
+            self._under_way[lead][ref] = ticket.number
             self._next[lead] += 1
+            if takes_rows and lead not in self._floors:
+                self._floors[lead] = -1
+                ticker.later(REMIND_SECONDS, partial(self._remind, lead))
             return ref
+
+    def _ticket(self, lead: int) -> Ticket:
+        under_way, number = self._under_way[lead], self._next[lead]
+        if refs := list(under_way):
+            for ref in ray.wait(refs, num_returns=len(refs), timeout=0, fetch_local=False)[0]:
+                del under_way[ref]
+        return Ticket(self._clients[lead], number, next(iter(under_way.values()), number))
+
+    def _remind(self, lead: int) -> None:
+        """Shards keep the rows that a read took until they hear that it has ended."""
+        with self._lock:
+            ticket, numbers = self._ticket(lead), list(self._under_way[lead].values())
+            is_still = self._floors.pop(lead) == ticket.floor
+            if numbers or not is_still:
+                self._floors[lead] = ticket.floor
+                ticker.later(REMIND_SECONDS, partial(self._remind, lead))
+        for actor in filter(is_up, self._actors if is_still else ()):
+            actor.remind.remote(ticket, numbers)

@@ -117,8 +117,7 @@ class Durable:
         old, generation = getattr(self, "ring", None), self._generation + 1
         try:
             ring = build(self._memory(generation))
-            if ring.layout is not None:
-                ring.table.header[TOKEN] = secrets.randbits(62) + 1
+            self._stamp(ring)
             if (era := era_of(ring.state.next_id)) > self._era:
                 self._era = era
                 self._recipe.note(f"era/{self._index}", str(era))
@@ -132,6 +131,10 @@ class Durable:
             if old.table.before_overwrite is not None:  # a checkpoint is still reading it
                 old.table.before_overwrite(old.state.head)
             old.table.storage.erase()
+
+    def _stamp(self, ring: Ring) -> None:
+        if ring.layout is not None and not ring.table.header[TOKEN]:
+            ring.table.header[TOKEN] = secrets.randbits(62) + 1
 
     def _drop_other_generations(self) -> None:
         ours = (*_JOURNALS, f"{self._generation}/")
@@ -178,6 +181,8 @@ class Durable:
         spec = dataclasses.replace(spec_from_json(described), storage=self._recipe.spec.storage)
         state = State(*counts)
         self._era = era_of(state.next_id)
+        if device_of(spec.storage) and (table := self.region_file("table")):
+            os.pwrite(table.fileno(), bytes(8), 8 * TOKEN)  # readers must let go of the old tensors
         if device_of(spec.storage) and state.head > state.tail:
             self._start_after_loss(spec)  # the rows went with the process's hold on the device
             return
@@ -185,6 +190,7 @@ class Durable:
         self.ring = open_ring(spec, memory, self._index, self._recipe.shards, state)
         self.ring.rng[0], self.ring.commit = generator, self.commit
         self.ring.recover()
+        self._stamp(self.ring)
         self.summarise()
 
     def _start_after_loss(self, spec: Spec) -> None:

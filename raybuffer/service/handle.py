@@ -26,7 +26,7 @@ from raybuffer.service.reader import Reader
 from raybuffer.service.recipe import Recipe
 from raybuffer.service.sender import RemoteSink, Sender
 from raybuffer.service.teardown import tear_down
-from raybuffer.service.wire import Draw
+from raybuffer.service.wire import Draw, Ticket
 from raybuffer.service.writing import Terms
 
 
@@ -41,7 +41,7 @@ class Handle(Verbs):
         self, recipe: Recipe, actors: list[Any], spec: Spec, is_owner: bool = False
     ) -> None:
         self._recipe, self._is_owner, self._shards = recipe, is_owner, len(actors)
-        self._link = Link(actors, is_seeded=spec.seed is not None)
+        self._link = Link(actors)
         self._stream_salt = secrets.token_bytes(16)
         self._sender: Sender | None = None
         self._lock = threading.Lock()
@@ -130,7 +130,6 @@ class Handle(Verbs):
         ray.wait([ref])
         self._use(spec)
         self._sender = self._epoch_seeds = None
-        self._link.restart_leads(spec.seed is not None)
         return ref
 
     def _change_all(self, name: str, *arguments: Any) -> Any:
@@ -168,11 +167,14 @@ class Handle(Verbs):
     def _read(self, lead: int, method: str, request: Draw, *more: Any) -> Any:
         link, spec = self._link, self._spec
         call, caller = getattr(link.actors[lead], method).remote, link.caller()
-        if spec.limit.samples_per_insert is None and not isinstance(spec.sampler, Queue):
+        is_queue = isinstance(spec.sampler, Queue)
+        if spec.limit.samples_per_insert is None and not is_queue:
             return call(caller, request, *more)
-        return link.reads.send(
-            lead, lambda ticket: call(caller, request._replace(ticket=ticket), *more)
-        )
+
+        def numbered(ticket: Ticket) -> Any:
+            return call(caller, request._replace(ticket=ticket), *more)
+
+        return link.reads.send(lead, numbered, takes_rows=is_queue)
 
     def _fetch(self, request: Fetch, delivery: Delivery) -> Any:
         return self._lead().fetch.remote(self._link.caller(), request, _for_wire(delivery))

@@ -15,7 +15,6 @@ from raybuffer.service.wire import Ticket
 
 # A client that is silent for this long is forgotten. A repeat comes within seconds of a restart.
 FORGET_SECONDS = 600
-FORGET_ROWS_SECONDS = 20  # for receipts that hold a queue's rows
 REMIND_SECONDS = 1
 _SILENCE_SECONDS = 4 * REMIND_SECONDS
 
@@ -51,11 +50,13 @@ class Client:
 
     async def reach_if_coming(self, number: int) -> None:
         """As `reach`, but gives up on calls that the client no longer speaks of."""
-        began = time.monotonic()
+        began, arrived = time.monotonic(), self.arrived
         while max(self.arrived, self.waived) < number:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.reach(number), REMIND_SECONDS)
-            if time.monotonic() - max(began, self.reminded) > _SILENCE_SECONDS:
+            if self.arrived > arrived:
+                began, arrived = time.monotonic(), self.arrived
+            elif time.monotonic() - max(began, self.reminded) > _SILENCE_SECONDS:
                 self.waived = number
 
     def remind(self, number: int, under_way: list[int]) -> None:
@@ -101,7 +102,3 @@ class Inbox:
                 for waiters in self.clients.pop(key).waiters.values():
                     for waiter in waiters:  # the calls before these died with their client
                         waiter.cancel()
-            elif now - client.heard > FORGET_ROWS_SECONDS:
-                client.receipts = {
-                    n: [] if type(r) is list else r for n, r in client.receipts.items()
-                }

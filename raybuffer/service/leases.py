@@ -5,10 +5,15 @@ import time
 import numpy as np
 
 from raybuffer.core.ring import Ring
-from raybuffer.core.spec import serves_tails
+from raybuffer.core.spec import Queue, Spec, serves_tails, span
 
 RENEW_SECONDS = 2
 LEASE_SECONDS = 10
+
+
+def needs_cuts(spec: Spec) -> bool:
+    """Whether an open stream holds back samples, or takes up room that only a cut gives back."""
+    return serves_tails(spec.view) or (isinstance(spec.sampler, Queue) and span(spec.view) > 1)
 
 
 class Leases:
@@ -39,8 +44,7 @@ class Leases:
         if now - checked > LEASE_SECONDS / 2:  # it was this shard that stood still
             self._streams = {}
             self._loans = {reader: (samples, now) for reader, (samples, _) in self._loans.items()}
-        # Under other views an open stream withholds nothing that a cut would release.
-        watched = ring.open_streams if serves_tails(ring.spec.view) else ()
+        watched = ring.open_streams if needs_cuts(ring.spec) else ()
         self._streams = {key: self._streams.get(key, now) for key in watched}
         silent = [key for key, heard in self._streams.items() if now - heard > LEASE_SECONDS]
         ring.cut(silent)

@@ -26,14 +26,14 @@ _MOST_UNSENT_UPDATES = 1 << 18
 
 
 class Link:
-    def __init__(self, actors: list[Any], is_seeded: bool) -> None:
+    def __init__(self, actors: list[Any]) -> None:
         self.actors, self.shards = actors, len(actors)
         self.id, self._born = secrets.randbits(63), time.time()
         self.channel = Channel(actors, _log_failure)
-        self.reads = ReadTickets(self.shards)
+        self.reads = ReadTickets(actors)
         self.readers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.is_closed = False
-        self.restart_leads(is_seeded)
+        self._leads = itertools.count(secrets.randbelow(self.shards))
         self._updates: list[tuple[np.ndarray, np.ndarray]] = []
         self._unsent_updates = self._rejected = 0
         self._is_flush_due = False
@@ -41,9 +41,6 @@ class Link:
         self._heard: set[str] = set()
         self._news: deque[str] = deque()
         wire.LISTENERS[self.id] = self
-
-    def restart_leads(self, is_seeded: bool) -> None:
-        self._leads = itertools.count(0 if is_seeded else secrets.randbelow(self.shards))
 
     def hear(self, news: str) -> None:
         """Takes news of a loss, to raise at the next call."""

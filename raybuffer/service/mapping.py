@@ -45,7 +45,10 @@ def whereabouts(ring: Ring, table: Any, arena: Any, gpu: str | None) -> Whereabo
 
         if gpu is None or cuda_ipc.identity(storage.device) != gpu:
             return None
-        on_device = cuda_ipc.export(storage.records), cuda_ipc.export(storage.blobs)
+        try:
+            on_device = cuda_ipc.export(storage.records), cuda_ipc.export(storage.blobs)
+        except RuntimeError:  # not every driver or allocator setting offers IPC
+            return None
     places = table_places(ring.spec, ring.layout, ring.table.slots)[0]
     files = OpenFile.of(table), arena and OpenFile.of(arena)
     return Whereabouts(token_of(ring), ring.layout.text, places, *files, on_device)

@@ -26,7 +26,7 @@ from raybuffer.service.keeper import CAN_SHARE
 from raybuffer.service.leases import RENEW_SECONDS
 from raybuffer.service.mapping import Mapping
 from raybuffer.service.recipe import is_up
-from raybuffer.service.wait import Wait
+from raybuffer.service.wait import ASK_SECONDS, Wait
 from raybuffer.service.wire import Draw, Share
 
 if TYPE_CHECKING:
@@ -39,7 +39,6 @@ logger = logging.getLogger("raybuffer")
 BLOCK_SECONDS = 0.025
 MOST_BATCHES = 256
 MOST_PRIORITIZED_BATCHES = 32
-_ASK_SECONDS = 1.0  # a call waits no longer, so none outlives its reader by much
 _BLOCKS_BY_CALL = 8  # after rows were evicted faster than they could be copied
 
 
@@ -83,9 +82,7 @@ class Reader(Batches):
             raise StopAsyncIteration
         # Kept until it is delivered, so that a cancelled wait loses none of a queue's rows.
         if not self._unclaimed:
-            self._unclaimed.append(
-                asyncio.ensure_future(asyncio.to_thread(lambda: next(self, None)))
-            )
+            self._unclaimed.append(asyncio.ensure_future(asyncio.to_thread(self._next_or_none)))
         waited = self._unclaimed[0]
         try:
             batch = await asyncio.shield(waited)
@@ -94,7 +91,13 @@ class Reader(Batches):
                 self._unclaimed.popleft()
         if batch is None:
             raise StopAsyncIteration
-        return batch
+        return self._moved(batch)  # here, since each thread has its own current CUDA stream
+
+    def _next_or_none(self) -> Batch | None:
+        try:
+            return self._next()
+        except StopIteration:
+            return None
 
     def close(self) -> None:
         self._is_closed = True
@@ -149,28 +152,27 @@ class Reader(Batches):
 
     def _receive(self) -> Block:
         self._adapt()
-        wait, why = Wait(self._timeout), "No shard has answered."
-        patience = 0.0 if self._timeout == 0 else min(self._timeout or _ASK_SECONDS, _ASK_SECONDS)
-        while True:
+        wait = Wait(self._timeout)
+        patience = ASK_SECONDS if self._timeout is None else min(self._timeout, ASK_SECONDS)
+        while not self._is_closed:
             is_ahead = self._call is not None
             if not is_ahead:
-                self._ask(min(self._size, (self._prefetch or 0) + 1), patience, 0)
+                most = self._size if self._prefetch is None else min(self._size, self._prefetch + 1)
+                self._ask(most, patience, 0)
             try:
                 if shares := self._collect(wait):
                     return self._open(shares)
             except NotReady as refusal:
-                why = str(refusal).rpartition(" (Waited")[0]
-            if self._is_closed:
-                raise StopIteration
-            if not is_ahead:
-                patience = min(wait.check(why.__str__), _ASK_SECONDS)
+                if self._call is not None or not is_ahead:
+                    patience = min(wait.check_after(refusal), ASK_SECONDS)
+        raise StopIteration
 
     def _collect(self, wait: Wait) -> list[Share] | None:
         """The outcome of the call under way. None if it was given up, or is still under way."""
         assert self._call is not None
         lead, ref = self._call
         try:
-            shares = result_of(ref, 2 * _ASK_SECONDS)
+            shares = result_of(ref, 2 * ASK_SECONDS)
         except BaseException as error:
             if isinstance(error, Exception) and ray.wait([ref], timeout=0, fetch_local=False)[0]:
                 self._call = None
@@ -221,7 +223,7 @@ class Reader(Batches):
             old.close()
         try:
             if where := result_of(
-                self._link.actors[shard].whereabouts.remote(gpu), 2 * _ASK_SECONDS
+                self._link.actors[shard].whereabouts.remote(gpu), 2 * ASK_SECONDS
             ):
                 self._mappings[shard] = Mapping(where, self._device)
         except NotReady:
@@ -236,9 +238,7 @@ class Reader(Batches):
         try:
             if self._call is not None:
                 (_, ref), self._call = self._call, None
-                unused += sum(
-                    len(share.selection.ids) for share in result_of(ref, 2 * _ASK_SECONDS)
-                )
+                unused += sum(len(share.selection.ids) for share in result_of(ref, 2 * ASK_SECONDS))
         except NotReady:
             pass
         finally:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from raybuffer.core.errors import ConfigError, NotReady
 from raybuffer.core.ids import shards_of
 from raybuffer.core.limit import (
     Census,
@@ -16,6 +17,8 @@ from raybuffer.core.limit import (
     total,
     why_read_waits,
 )
+from raybuffer.core.memory import machine_memory, size_text
+from raybuffer.core.native import generator
 from raybuffer.core.reads import Delivery, Fetch, fetch, fetched_view, with_slots
 from raybuffer.core.selection import Selection, concatenate, detach
 from raybuffer.core.spec import Queue, View, Window, span, view_for_call
@@ -33,13 +36,14 @@ class Reading:
     def __init__(self, shard: "Shard") -> None:
         self._shard, self._peers = shard, shard.peers
         self._wants: dict[Wait, int] = {}
-        self.reseed()
-
-    def reseed(self) -> None:
-        ring = self._shard.ring
-        self._splitter = np.random.default_rng([ring.rng.item(), 1])
+        self._most_bytes = machine_memory() // 4
+        self._unmet = 0
         # Spares have their own generator, so that they leave the seeded order of batches alone.
-        self._spare_rng = self._splitter.integers(2**63, size=1).astype(np.uint64)
+        self._spare_rng = generator(None)
+
+    def forget_unmet(self) -> None:
+        self._unmet = 0
+        self._publish_wants()
 
     # Leading
 
@@ -59,14 +63,18 @@ class Reading:
                     if counts is not None and (
                         shares := await self._collect(request, censuses, counts)
                     ):
+                        self._unmet = 0
                         return shares
                 if counts is None:
                     if any(taken):  # a repeat, which has taken rows and so must not give up
-                        wait = Wait(None)
+                        wait.lift_timeout()
                     await self._wait(request, view, total(censuses), wait)
+        except NotReady:  # its reader may be polling, and writers must still make way for it
+            self._unmet = self._wants.get(wait, 0)
+            raise
         finally:
-            if self._wants.pop(wait, None) is not None:
-                self._publish_wants()
+            self._wants.pop(wait, None)
+            self._publish_wants()
 
     async def _census(self, caller: Caller, request: Draw) -> dict[int, tuple[Census, int]]:
         call = "census", caller, request.view, request.ticket
@@ -89,7 +97,7 @@ class Reading:
                     return np.array([taken] * batches) // batches
                 if whole.asked < n - rest:
                     return None
-                return (taken + self._splitter.multivariate_hypergeometric(sizes, n - rest))[None]
+                return (taken + _splitter(whole).multivariate_hypergeometric(sizes, n - rest))[None]
             most = most if len(censuses) == 1 else 1
         batches = batches_allowed(spec, whole, n, most)
         if (charged := self._charged(request.ticket)) and not lacking(spec, whole, n):
@@ -99,8 +107,8 @@ class Reading:
         if len(censuses) == 1:
             return np.full((batches, 1), n)
         if takes_distinct(spec):
-            return self._splitter.multivariate_hypergeometric(sizes, n, size=batches)
-        return self._splitter.multinomial(n, _fractions(censuses), size=batches)
+            return _splitter(whole).multivariate_hypergeometric(sizes, n, size=batches)
+        return _splitter(whole).multinomial(n, _fractions(censuses), size=batches)
 
     def _most_batches(self, request: Draw, view: View) -> int:
         layout = self._shard.ring.layout
@@ -145,22 +153,10 @@ class Reading:
                 shard.leases.lend(request.loan[0], request.loan[1] + batches * request.n)
         elif peers.count > 1:
             counts = np.array([[len(share.selection.ids) for share in shares]])
-            return self._interleave(shares, counts)
+            return _interleave(shares, counts, total(censuses))
         if len(shares) == 1:
             return shares
-        return self._interleave(shares, counts[:, [share.shard for share in shares]])
-
-    def _interleave(self, shares: list[Share], counts: np.ndarray) -> list[Share]:
-        """Shuffles the shares into each batch. The order within a share is kept."""
-        owners = np.repeat(np.tile(np.arange(len(shares)), len(counts)), counts.ravel())
-        owners = self._splitter.permuted(owners.reshape(len(counts), -1), axis=1)
-        bounds = np.vstack([np.zeros(len(shares), int), counts.cumsum(axis=0)])
-        return [
-            share._replace(
-                bounds=bounds[:, i].copy(), places=np.nonzero(owners == i)[1].astype(np.int32)
-            )
-            for i, share in enumerate(shares)
-        ]
+        return _interleave(shares, counts[:, [share.shard for share in shares]], total(censuses))
 
     async def _wait(self, request: Draw, view: View, seen: Census, wait: Wait) -> None:
         spec, n, peers = self._shard.ring.spec, request.n, self._peers
@@ -186,7 +182,7 @@ class Reading:
             self._shard.meter.read_wait_seconds += time.monotonic() - began
 
     def _publish_wants(self) -> None:
-        wanted = max(self._wants.values(), default=0)
+        wanted = max([self._unmet, *self._wants.values()])
         if wanted != self._shard.ring.wanted:
             self._shard.ring.wanted = wanted
             self._peers.notify()
@@ -229,6 +225,7 @@ class Reading:
         """This shard's samples for each batch. `fraction` is its chance of giving any one."""
         shard, ring = self._shard, self._shard.ring
         view, spec, samples = request.view or ring.spec.view, ring.spec, int(counts.sum())
+        self._check_size(int(counts.max()), view)
         if isinstance(spec.sampler, Queue):
             return self._take(request, samples)
         drawable, distinct = ring.drawable(view), takes_distinct(spec)
@@ -281,7 +278,17 @@ class Reading:
             None if delivery.fields is None else ring.table.storage.layout.select(delivery.fields)
         )
         view = fetched_view(ring.spec.view, request)
+        self._check_size(len(selection.ids), view)
         return self._packed(view, selection, delivery.slots, wanted), found, evicted
+
+    def _check_size(self, samples: int, view: View) -> None:
+        """Running out of memory would kill the shard, and Ray would then repeat the call."""
+        ring, rows = self._shard.ring, samples * (span(view) if isinstance(view, Window) else 1)
+        if (nbytes := rows * ring.nbytes // max(ring.size, 1)) > self._most_bytes:
+            raise ConfigError(
+                f"This read needs {size_text(nbytes)} from one shard, over the limit of "
+                f"{size_text(self._most_bytes)}, a quarter of its node's memory. Use epochs()."
+            )
 
     def _packed(self, view: View, selection: Selection, slots: bool, wanted: Any = None) -> Share:
         ring = self._shard.ring
@@ -300,3 +307,21 @@ def _fractions(censuses: list[Census]) -> np.ndarray:
     if not masses.any():
         masses = np.array([census.asked for census in censuses], float)
     return masses / max(masses.sum(), np.finfo(float).tiny)
+
+
+def _interleave(shares: list[Share], counts: np.ndarray, whole: Census) -> list[Share]:
+    """Shuffles the shares into each batch. The order within a share is kept."""
+    owners = np.repeat(np.tile(np.arange(len(shares)), len(counts)), counts.ravel())
+    owners = _splitter(whole, 1).permuted(owners.reshape(len(counts), -1), axis=1)
+    bounds = np.vstack([np.zeros(len(shares), int), counts.cumsum(axis=0)])
+    return [
+        share._replace(
+            bounds=bounds[:, i].copy(), places=np.nonzero(owners == i)[1].astype(np.int32)
+        )
+        for i, share in enumerate(shares)
+    ]
+
+
+def _splitter(whole: Census, purpose: int = 0) -> np.random.Generator:
+    """Seeded by the shards' own generators, so a seeded draw is the same whichever shard leads."""
+    return np.random.default_rng([whole.generator, whole.size, purpose])

@@ -55,9 +55,6 @@ class Saving:
                 self._earlier = ring, snapshot.segments
             return ring.spec, entry
 
-    def forget_earlier(self) -> None:
-        self._earlier = None
-
     async def save_periodically(self, plan: Checkpoints) -> None:
         directory = Path(plan.directory)
         # The clock runs on across restarts, or frequent crashes would put checkpoints off for ever.

@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from raybuffer.core.errors import NotReady
 from raybuffer.core.packed import CUT, ENDED, Chunk
 from raybuffer.core.router import Router
-from raybuffer.core.spec import Queue, Spec, crosses_episodes, serves_tails
+from raybuffer.core.spec import Queue, Spec, crosses_episodes
 from raybuffer.core.writer import CHUNK_ROWS, Writer
 from raybuffer.service import ticker
 from raybuffer.service.channel import Channel, result_of
-from raybuffer.service.leases import RENEW_SECONDS
+from raybuffer.service.leases import RENEW_SECONDS, needs_cuts
 from raybuffer.service.link import Link
 from raybuffer.service.recipe import is_up
+from raybuffer.service.wait import ASK_SECONDS, Wait
 from raybuffer.service.wire import Ticket, send_chunk
 from raybuffer.service.writing import Terms
 
@@ -38,7 +40,7 @@ class Sender:
     def send(self, chunk: Chunk, terms: Terms) -> list[tuple[Any, np.ndarray | None]]:
         """The ref of each shard's piece, and its rows' indices. One piece keeps the terms' form."""
         with self._lock:
-            if serves_tails(self.spec.view):
+            if needs_cuts(self.spec):
                 self._note_open(chunk)
             if self._router is None:
                 return [(self._send(0, chunk, terms)[0], None)]
@@ -124,8 +126,14 @@ class RemoteSink:
         self._sender.warn_of_empty_shards()
         if self._spec.limit.samples_per_insert is None:
             return CHUNK_ROWS
-        link, caller = self._link, self._link.caller(self._channel)
-        return result_of(link.actors[link.lead()].credit.remote(caller, self._timeout))
+        link, wait = self._link, Wait(self._timeout)
+        patience = min(ASK_SECONDS, math.inf if self._timeout is None else self._timeout)
+        while True:  # in short calls, so that a shard that goes down is passed over
+            ref = link.actors[link.lead()].credit.remote(link.caller(self._channel), patience)
+            try:
+                return result_of(ref, 5 * ASK_SECONDS)
+            except NotReady as refusal:
+                patience = min(wait.check_after(refusal), ASK_SECONDS)
 
     def expect(self) -> None:
         if not self._is_send_due:
@@ -147,9 +155,6 @@ class RemoteSink:
     def flush(self) -> None:
         self._wait_below(1, math.inf)
         self._sender.warn_of_empty_shards()
-
-    def close(self) -> None:
-        """Nothing is held beyond what garbage collection frees."""
 
     def _wait_below(self, calls: int, nbytes: float) -> None:
         why = (

@@ -25,7 +25,7 @@ from raybuffer.core.stats import ShardStats, Stats
 from raybuffer.core.table import State
 from raybuffer.service import wire
 from raybuffer.service.durable import Durable
-from raybuffer.service.inbox import FORGET_ROWS_SECONDS, Client
+from raybuffer.service.inbox import Client
 from raybuffer.service.keeper import CAN_SHARE
 from raybuffer.service.leases import Leases
 from raybuffer.service.mapping import Whereabouts, whereabouts
@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("raybuffer")
 
 CHORES_SECONDS = 0.5
+_REPEATS_SECONDS = 20  # after a restart, for Ray to repeat the calls that were in flight
 
 
 class Shard:
@@ -64,7 +65,7 @@ class Shard:
             self._failure = error
             return
         self.inbox = self._durable.inbox
-        self._repeats_until = time.monotonic() + FORGET_ROWS_SECONDS if is_restart else 0.0
+        self._repeats_until = time.monotonic() + _REPEATS_SECONDS if is_restart else 0.0
         self._reading, self._writing = Reading(self), Writing(self)
         self._spawn(self._do_chores())
         if is_restart:
@@ -257,7 +258,6 @@ class Shard:
             wanted = self.ring.wanted
             self._durable.start(spec, self.ring.state)
             self.ring.wanted = wanted
-            self._reading.reseed()
             self.peers.notify()
 
     async def is_held(self, ticket: Ticket) -> bool:
@@ -290,6 +290,7 @@ class Shard:
 
     def _clear(self) -> None:
         self.ring.clear()
+        self._reading.forget_unmet()
 
     def _reset(self, spec: Spec) -> None:
         self._durable.start(spec, State(next_id=self.ring.state.next_id))
@@ -301,7 +302,7 @@ class Shard:
 
     def _start_over(self) -> None:
         self._next_writer, self.leases = 0, Leases()
-        self._reading.reseed()
+        self._reading.forget_unmet()
         self.meter.restart()
 
     # The rest

@@ -10,6 +10,7 @@ from raybuffer.core.errors import NotReady
 logger = logging.getLogger("raybuffer")
 
 EXPLAIN_SECONDS = 10
+ASK_SECONDS = 1.0  # a writer or reader waits in calls no longer than this, so none outlives it
 
 
 class Wait:
@@ -18,6 +19,9 @@ class Wait:
     def __init__(self, timeout: float | None) -> None:
         self._timeout, self.began = timeout, time.monotonic()
         self._explain_at = EXPLAIN_SECONDS
+
+    def lift_timeout(self) -> None:
+        self._timeout = None
 
     def check(self, why: Callable[[], str]) -> float:
         """How long to sleep at most before checking again."""
@@ -28,3 +32,7 @@ class Wait:
             self._explain_at *= 3
             logger.warning("%s (Still waiting after %.0f s.)", why(), waited)
         return min(self._explain_at, math.inf if self._timeout is None else self._timeout) - waited
+
+    def check_after(self, refusal: NotReady) -> float:
+        """As `check`, giving the reason of a shorter wait that has just run out."""
+        return self.check(lambda: str(refusal).rpartition(" (Waited")[0])

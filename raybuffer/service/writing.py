@@ -75,6 +75,8 @@ class Writing:
             first = shard.ring.append(chunk)
         except Error:
             shard.ring.state.rejected_writes += 1
+            shard.ring.leave_gap(chunk)  # the client may already have sent the rows after these
+            shard.commit()
             raise
         shard.leases.renew_streams(chunk.keys)
         return first
