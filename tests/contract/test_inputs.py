@@ -110,6 +110,7 @@ AWKWARD = {
     "strided": lambda: GRID.repeat(2, axis=1)[:, ::2],
     "read_only": lambda: np.frombuffer(GRID.tobytes(), np.float32).reshape(3, 4),
     "big_endian": lambda: GRID.astype(">f4"),
+    "packed_column": lambda: np.array([(0, row) for row in GRID], "u1, (4,)f4")["f1"],
     "with_gradient": lambda: torch.tensor(GRID, requires_grad=True) * 1,
     "transposed_tensor": lambda: torch.tensor(GRID.T.copy()).T,
     "list_of_arrays": lambda: list(GRID),

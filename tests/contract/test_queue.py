@@ -1,7 +1,8 @@
 """Queue: oldest first, each row once, with back-pressure."""
 
 import threading
-from contextlib import closing
+import time
+from contextlib import closing, suppress
 
 import pytest
 import ray
@@ -183,3 +184,28 @@ def test_a_stalled_stream_goes_on_after_the_queue_has_turned_many_times(make):
 def test_more_windows_than_the_queue_can_ever_hold_are_refused(make):
     with pytest.raises(rb.ConfigError):
         make(8, view=rb.Window(4), sampler=QUEUE).sample(5, timeout=BRIEFLY)
+
+
+@held_by(*ONE_SHARD_HANDLES)
+def test_no_window_joins_the_rows_either_side_of_a_store_that_failed(make):
+    buffer = make(4, view=rb.Window(2), sampler=QUEUE)
+    buffer.store(steps([0, 1, 2]), stream="only")
+    failing = buffer.raw.store(steps([3, 4, 5]), stream="only", timeout=BRIEFLY)
+    following = buffer.raw.store(steps([6, 7]), stream="only")
+    with pytest.raises(rb.NotReady):
+        ray.get(failing)
+    assert buffer.sample(1)["obs"].tolist() == [[0, 1]]
+    ray.get(following, timeout=PATIENCE)
+    assert buffer.sample(1)["obs"].tolist() == [[6, 7]]
+
+
+@held_by(*ONE_SHARD_HANDLES)
+def test_a_reader_that_only_polls_still_lets_a_waiting_write_in(make):
+    buffer = make(4, sampler=QUEUE)
+    buffer.store(steps([0, 1, 2]))
+    buffer.raw.store(steps([3, 4]))
+    deadline, read = time.monotonic() + PATIENCE, []
+    while not read and time.monotonic() < deadline:
+        with suppress(rb.NotReady):
+            read = buffer.sample(4, timeout=0)["obs"].tolist()
+    assert read == [0, 1, 2, 3]

@@ -139,7 +139,8 @@ def test_n_step_takes_its_next_observation_from_the_last_step(make, option):
 @pytest.mark.parametrize("flush_every", [1, 100])
 def test_each_option_saves_the_bytes_that_it_should(make, option, frames_a_step, flush_every):
     """Stored plainly a step takes 8 frames. The allowance is for links and each stream's start."""
-    buffer, rows = make(200, schema(make, option)), play(100, episode=50)
+    # Streams move between tiny shards every few rows, and each move repeats a stack.
+    buffer, rows = make(2048, schema(make, option)), play(100, episode=50)
     with buffer.writer(streams=2) as writer:
         for step in range(50):
             writer.add(part(rows, [step, 50 + step]))

@@ -281,3 +281,18 @@ def test_a_seed_fixes_the_draws(make, sampler):
     assert first[0] != first[1]
     assert first == draws(7) != draws(8)
     assert draws(None) != draws(None)
+
+
+@held_by(*BOTH)
+def test_a_store_refused_at_the_call_is_counted(make):
+    buffer = make(schema=STEP)
+    with pytest.raises(rb.SchemaError):
+        buffer.store({"other": [1]})
+    assert buffer.stats().rejected_writes == 1
+
+
+def test_rows_that_were_not_drawn_by_chance_have_probability_one(make):
+    buffer = make(sampler=rb.Prioritized())
+    ids = buffer.store(steps([0, 1]), [1, 9])
+    for batch in (buffer.get(ids), *buffer.epoch_batches(2)):
+        assert batch.probabilities.tolist() == batch.weights.tolist() == [1, 1]

@@ -234,3 +234,12 @@ def test_a_writer_whose_schema_lost_the_race_stores_nothing(make):
         late.add({"other": 1.0})
         late.flush()
     assert held(buffer) == [1]
+
+
+def test_a_cut_after_a_flush_releases_the_tail_of_every_stream(make):
+    buffer = make(view=rb.Window(2, pad=True))
+    with buffer.writer(streams=4) as writer:
+        write(writer, [[1, 2, 3, 4]])
+        writer.cut()
+        writer.flush()
+        assert served(buffer) == [[1, 0], [2, 0], [3, 0], [4, 0]]
