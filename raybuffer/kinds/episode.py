@@ -44,15 +44,15 @@ class EpisodeBuffer(Kind):
 
     def push(self, obss: Any, rews: Any, dfa_trans: Any, dfa_rews: Any) -> Any:
         """Stores one episode."""
-        episode = dict(zip(FIELDS, (obss, rews, dfa_trans, dfa_rews), strict=True))
-        for name in STACKED:
-            _check_steps(name, episode[name])
+        _check_steps("obss", obss)
+        _check_steps("rews", rews)
+        episode = {"obss": obss, "rews": rews, "dfa_trans": dfa_trans, "dfa_rews": dfa_rews}
         if not self._is_declared:
             self.buffer._declare({name: _field(name, value) for name, value in episode.items()})
             self._is_declared = True
         if self._served:  # episodes are no stream, so any shard may take the next one
             return self.buffer._append({name: [value] for name, value in episode.items()})
-        return self._add(episode)
+        return self._local_writer().add(episode)
 
     def sample(self, batch_size: int) -> Any:
         """Distinct episodes: `obss` and `rews` padded and stacked, and the other two as lists."""
