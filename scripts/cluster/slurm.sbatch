@@ -42,7 +42,8 @@ for host in "${hosts[@]:1}"; do
     "$scripts/worker.sh" "$address" --block "${options[@]}" "$@" &
   workers[$!]=$host
 done
-"$scripts/head.sh" "$address" "${options[@]}" "$@" & # a batch script runs on the job's first node
+# A batch script runs on the job's first node. The dashboard would want the same port in every job.
+"$scripts/head.sh" "$address" --include-dashboard=false "${options[@]}" "$@" &
 head=$!
 
 while kill -0 "$head" 2>/dev/null; do
