@@ -5,7 +5,6 @@ import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
 import ray
 
 import raybuffer as rb
