@@ -1,5 +1,6 @@
 """Joins a running Ray cluster, or says why not. Left to itself, Ray would retry for minutes."""
 
+import logging
 import re
 import socket
 
@@ -40,7 +41,7 @@ def join(address: str | None) -> None:
         )
         raise click.ClickException(elsewhere if address else _NO_CLUSTER)
     try:
-        ray.init(address=address or "auto", logging_level="ERROR", log_to_driver=False)
+        ray.init(address=address or "auto", logging_level=logging.ERROR, log_to_driver=False)
     except (ray.exceptions.AuthenticationError, ConnectionError, RuntimeError) as error:
         raise click.ClickException(f"Cannot join the Ray cluster: {error}") from None
 
