@@ -131,11 +131,9 @@ def _start(
     # In its own group a shard is sure of its place, and a restore may rightly take long.
     is_bounded = placement.group is not None and recipe.restore is None
     wait = Wait(timeout if is_bounded else None)
-    why = (
-        "are being restored"
-        if recipe.restore
-        else "have not started. Is their group's room in use?"
-    )
+    why = "are being restored" if recipe.restore else "are starting"
+    if is_bounded:
+        why = "have not started. Is their group's room in use?"
     pending = [shard.describe.remote() for shard in shards]
     while pending:
         try:

@@ -7,6 +7,7 @@ import threading
 import time
 import weakref
 from collections import deque
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from raybuffer.core.errors import Closed, DataLost
 from raybuffer.core.ids import shards_of
 from raybuffer.service import ticker, wire
-from raybuffer.service.channel import SHUT_DOWN, Channel, ReadTickets
+from raybuffer.service.channel import SHUT_DOWN, Channel, ReadTickets, plain
 from raybuffer.service.recipe import is_up
 from raybuffer.service.wire import Caller
 
@@ -47,6 +48,15 @@ class Link:
         if news not in self._heard:
             self._heard.add(news)
             self._news.append(news)
+
+    def abandon(self, ref: Any) -> None:
+        """For a call that nobody waits for any longer, but which may yet bring news of a loss."""
+
+        def listen(future: Future[Any]) -> None:
+            if (error := future.exception()) and isinstance(news := plain(error), DataLost):
+                self.hear(str(news))
+
+        ref.future().add_done_callback(listen)
 
     def check(self) -> None:
         if self.is_closed:

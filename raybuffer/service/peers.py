@@ -13,6 +13,7 @@ from raybuffer.core.errors import Closed, DataLost
 from raybuffer.core.limit import Census, total
 from raybuffer.service.recipe import Recipe, find_actor, is_up
 from raybuffer.service.wait import Wait
+from raybuffer.service.wire import Caller
 
 # A shard that only crashed is back sooner than this. After it, the others go on without that shard.
 PATIENCE_SECONDS = 5
@@ -36,6 +37,15 @@ class Peers:
         """Calls a shard, which may be this one, and waits for as long as it takes."""
         if index == self._index:
             return await getattr(self._shard, method)(*arguments)
+        caller = arguments[0] if arguments and isinstance(arguments[0], Caller) else None
+        if caller is None:
+            return await self._call(index, method, *arguments)
+        try:
+            return await self._call(index, method, caller._replace(is_relayed=True), *arguments[1:])
+        except DataLost:  # only now is it sure that the news will reach the caller
+            return await self._call(index, method, *arguments)
+
+    async def _call(self, index: int, method: str, *arguments: Any) -> Any:
         try:
             result = await getattr(self._actor(index), method).remote(*arguments)
         except RayTaskError as error:

@@ -185,6 +185,7 @@ class Reader(Batches):
                 and self._link.lead() != lead
             ):
                 self._call = None
+                self._link.abandon(ref)
             wait.check(lambda: f"Shard {lead} has not answered. Is its node down?")
             return None
         self._call = None
@@ -240,7 +241,7 @@ class Reader(Batches):
                 (_, ref), self._call = self._call, None
                 unused += sum(len(share.selection.ids) for share in result_of(ref, 2 * ASK_SECONDS))
         except NotReady:
-            pass
+            self._link.abandon(ref)
         finally:
             if not self._is_queue and (unused or self._home is not None):
                 self._link.channel.change(self._link.lead(self._home), "refund", self._id, unused)

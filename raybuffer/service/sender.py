@@ -133,6 +133,7 @@ class RemoteSink:
             try:
                 return result_of(ref, 5 * ASK_SECONDS)
             except NotReady as refusal:
+                link.abandon(ref)
                 patience = min(wait.check_after(refusal), ASK_SECONDS)
 
     def expect(self) -> None:

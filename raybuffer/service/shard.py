@@ -326,7 +326,8 @@ class Shard:
         loss, told = self._durable.loss, self._durable.told
         if loss is None or caller.born > loss[0] or caller.handle in told:
             return None
-        told.add(caller.handle)
+        if not caller.is_relayed:
+            told.add(caller.handle)
         return loss[1]
 
     @cached_property

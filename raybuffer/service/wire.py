@@ -34,6 +34,7 @@ class Caller(NamedTuple):
     handle: int
     born: float  # it is told of losses after this time
     after: dict[int, Ticket]  # for each shard that has writes under way, the next ticket
+    is_relayed: bool = False  # by a shard that may no longer wait for the answer
 
 
 class Draw(NamedTuple):
