@@ -18,6 +18,7 @@ from tests.faults.rows import PATIENCE, get, held, numbers, rows, schema
 SLOT = {"num_cpus": 0, "resources": {"slot": 1}}
 # Ray would take about 14 s to notice.
 QUICK = {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_ms": "200"}
+QUICK["RAY_worker_niceness"] = "0"  # or any busy process would starve the shards
 
 
 def lose_a_node(path):
