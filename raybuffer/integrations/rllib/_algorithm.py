@@ -12,7 +12,6 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.dqn import DQN
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
@@ -35,7 +34,7 @@ _STOCK_CONNECTORS = (
 )
 
 
-def algorithm_under_construction() -> Algorithm | None:
+def algorithm_under_construction() -> Any:
     """The algorithm that is making its replay buffer in this call, if one is."""
     frame = inspect.currentframe()
     while frame is not None:
@@ -50,7 +49,7 @@ class Attachment:
 
     def __init__(
         self,
-        algorithm: Algorithm,
+        algorithm: Any,
         replay: EpisodeReplayBuffer,
         checkpoint: bool,
         from_runners: bool,

@@ -9,7 +9,6 @@ from abc import ABCMeta
 from typing import Any
 
 import numpy as np
-from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.utils.replay_buffers import PrioritizedEpisodeReplayBuffer
 from ray.rllib.utils.replay_buffers.base import ReplayBufferInterface
 
@@ -60,7 +59,7 @@ class EpisodeReplayBuffer(ReplayBufferInterface, metaclass=_Named):
         checkpoint: bool = True,
         seed: int | None = None,
         timeout: float | None = 60,
-        algorithm: Algorithm | None = None,
+        algorithm: Any = None,
         **others: Any,
     ) -> None:
         others.pop("metrics_num_episodes_for_smoothing", None)  # RLlib adds it to the config
@@ -108,7 +107,7 @@ class EpisodeReplayBuffer(ReplayBufferInterface, metaclass=_Named):
         """Where the rows are. Restoring a checkpoint replaces a buffer of its own making."""
         return self._writer.buffer
 
-    def add(self, episodes: Any, **_: Any) -> None:
+    def add(self, episodes: Any, **_: Any) -> None:  # type: ignore[override]
         """Stores a `SingleAgentEpisode`, or a list of them. Chunks of one episode are joined."""
         if self._writer.write(episodes) and self._attachment:
             self._attachment.note_rows_from_driver()
@@ -215,7 +214,7 @@ class EpisodeReplayBuffer(ReplayBufferInterface, metaclass=_Named):
         self._writer.buffer = opened
 
 
-def _check_algorithm(algorithm: Algorithm) -> None:
+def _check_algorithm(algorithm: Any) -> None:
     if algorithm.config.is_multi_agent:
         raise rb.ConfigError("EpisodeReplayBuffer is for one agent, but the config has several.")
     if isinstance(algorithm.config.replay_buffer_config.get("buffer"), rb.Buffer):

@@ -2,7 +2,6 @@
 
 from typing import Any, TypeVar
 
-from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.utils import force_list
@@ -27,11 +26,12 @@ def use_raybuffer(config: Config, **options: Any) -> Config:
     names = () if options.get("buffer") is not None else ("capacity", "alpha", "beta")
     kept = {name: before[name] for name in names if name in before}
     config.replay_buffer_config = kept | options | _NO_BUFFER
-    others = [f for f in force_list(config.callbacks_on_algorithm_init) if f is not _install]
+    callbacks: Any = force_list(config.callbacks_on_algorithm_init)
+    others: list[Any] = [callback for callback in callbacks if callback is not _install]
     return config.callbacks(on_algorithm_init=[_install, *others])
 
 
-def _install(*, algorithm: Algorithm, **_: Any) -> None:
+def _install(*, algorithm: Any, **_: Any) -> None:
     config = algorithm.config.replay_buffer_config
     options = {name: value for name, value in config.items() if name not in _NO_BUFFER}
     algorithm.local_replay_buffer = EpisodeReplayBuffer(algorithm=algorithm, **options)
