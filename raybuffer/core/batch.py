@@ -2,8 +2,8 @@
 
 import copy
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -11,10 +11,26 @@ from tensordict import TensorDict
 
 from raybuffer.core.errors import Missing
 from raybuffer.core.field import Key, Name, label, nest, under
+from raybuffer.core.priorities import importance_weights
 from raybuffer.core.tensors import moved, usable_device
+
+Value = TypeVar("Value")
 
 _CPU = torch.device("cpu")
 _COMPANIONS = ("ids", "probabilities", "weights", "discounts", "mask")
+
+
+class _lazy(Generic[Value]):
+    """As `functools.cached_property`, without its lock, which costs a microsecond."""
+
+    def __init__(self, make: Callable[[Any], Value]) -> None:
+        self._make, self.__doc__ = make, make.__doc__
+
+    def __get__(self, batch: Any, owner: Any = None) -> Value:
+        if batch is None:
+            return self  # type: ignore[return-value]
+        value = batch.__dict__[self._make.__name__] = self._make(batch)
+        return value
 
 
 class Batch:
@@ -47,25 +63,27 @@ class Batch:
 
     # These are made on first use: for small rows they cost as much as copying the rows does.
 
-    @cached_property
+    @_lazy
     def data(self) -> TensorDict:
+        flat = {k[0]: v for k, v in self._fields.items() if len(k) == 1 and type(v) is not list}
+        if len(flat) == len(self._fields):
+            return _unchecked(flat, self._shape, self._device)
         return _tensordict(self._tensors(), self._shape, self._device)
 
-    @cached_property
+    @_lazy
     def ids(self) -> torch.Tensor:
         return self._placed(self._ids)
 
-    @cached_property
+    @_lazy
     def probabilities(self) -> torch.Tensor:
         return self._placed(np.full(len(self), self._probabilities, np.float32))
 
-    @cached_property
+    @_lazy
     def weights(self) -> torch.Tensor:
         """Importance weights: `probability ** -beta`, over the batch's largest."""
         if isinstance(self._probabilities, float) or not len(self):
             return self._placed(np.ones(len(self), np.float32))
-        ratios = self._probabilities.min() / self._probabilities
-        return self._placed((ratios**self._beta).astype(np.float32))
+        return self._placed(importance_weights(self._probabilities, self._beta))
 
     def __len__(self) -> int:
         return len(self._ids)
@@ -138,4 +156,8 @@ def _tensordict(fields: dict[str, Any], shape: torch.Size, device: torch.device)
 
 
 # The checks of the public constructor cost more than a small batch's rows do.
-_unchecked: Any = getattr(TensorDict, "_new_unsafe", TensorDict)
+_unchecked: Any = (
+    partial(TensorDict._new_unsafe, nested=False)
+    if hasattr(TensorDict, "_new_unsafe")
+    else TensorDict
+)

@@ -12,6 +12,9 @@ from raybuffer.core.checks import shown
 from raybuffer.core.errors import SchemaError
 from raybuffer.core.field import BFLOAT16, Key, is_float, label
 
+_largest = np.maximum.reduce
+_INFINITY = int(np.float64(np.inf).view(np.uint64))
+
 
 def refusal(key: Key, reason: str) -> SchemaError:
     return SchemaError(f'field "{label(key)}": {reason}. Nothing was stored.')
@@ -116,12 +119,17 @@ def to_priorities(priorities: Any, shape: tuple[int, ...]) -> np.ndarray:
             f"not {array.dtype} of shape {array.shape}. Nothing was changed."
         )
     array = array.astype(np.float64).reshape(-1)
-    if array.size and not (array.min() >= 0 and array.max() < np.inf):
-        bad = array[~((array >= 0) & (array < np.inf))][0]
+    # As integers, the bits of every negative, infinite or NaN double exceed those of the others.
+    if array.size and _largest(array.view(np.uint64)) >= _INFINITY and not _are_priorities(array):
+        bad = next(value for value in array if not _are_priorities(value))
         raise SchemaError(
             f"priorities must be finite and not negative, but one is {bad}. Nothing was changed."
         )
     return array
+
+
+def _are_priorities(values: Any) -> bool:
+    return bool(np.all((values >= 0) & (values < np.inf)))
 
 
 def to_mask(mask: Any, streams: int) -> np.ndarray:

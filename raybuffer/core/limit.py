@@ -42,12 +42,12 @@ def takes_distinct(spec: Spec) -> bool:
     return not sampler.replace if isinstance(sampler, Uniform) else isinstance(sampler, Queue)
 
 
-def check_batch_size(spec: Spec, n: int) -> None:
+def check_batch_size(spec: Spec, view: View, n: int) -> None:
     """Refuses a batch that no amount of waiting could fill."""
-    if takes_distinct(spec) and n > most_samples(spec, 1):
+    if takes_distinct(spec) and n > most_samples(spec, view, 1):
         raise ConfigError(
             f"{spec.sampler} serves no row twice in a batch, "
-            f"so a capacity of {spec.capacity:,} cannot fill a batch of {n:,} of {spec.view}."
+            f"so a capacity of {spec.capacity:,} cannot fill a batch of {n:,} of {view}."
         )
 
 

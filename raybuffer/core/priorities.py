@@ -57,6 +57,16 @@ class Priorities:
         return slots, probabilities
 
 
+@kernel
+def importance_weights(probabilities: Array, beta: float) -> Array:
+    weights, least = np.empty(len(probabilities), np.float32), probabilities.min()
+    for index in range(len(weights)):
+        ratio = least / probabilities[index]
+        # Single precision is twice as quick, and as good unless the ratio is too small for it.
+        weights[index] = np.float32(ratio) ** np.float32(beta) if ratio > 1e-30 else ratio**beta
+    return weights
+
+
 def _on_cache_lines(size: int) -> Array:
     padded = np.zeros(size + 8)
     return padded[-padded.ctypes.data % 64 // 8 :][:size]
@@ -72,8 +82,9 @@ def _assign(raw: Array, slots: Array, priorities: Array) -> None:
 
 @kernel
 def _weigh(sums: Array, raw: Array, status: Array, slots: Array, alpha: float, eps: float) -> None:
+    base = address(sums)
     for slot in slots:
-        prefetch(address(sums) + 8 * slot)
+        prefetch(base + 8 * slot)
     for slot in slots:
         is_drawable = len(status) == 0 or status[slot] == READY
         sums[slot] = min((raw[slot] + eps) ** alpha, _HEAVIEST) if is_drawable else 0.0
@@ -105,24 +116,23 @@ def _propagate(sums: Array, maxima: Array, raw: Array, levels: Array, slots: Arr
 
 @kernel
 def _descend(sums: Array, levels: Array, state: Array, slots: Array, targets: Array) -> None:
+    mass, base = sums[-1], address(sums)
     for index in range(len(slots)):
-        targets[index] = uniform(state) * sums[-1]
+        targets[index] = uniform(state) * mass
+    running = np.zeros(8)
     # Level by level rather than draw by draw, so that the draws' cache misses overlap.
     for level in range(len(levels) - 2, -1, -1):
+        start, below = levels[level], levels[max(level - 1, 0)]
         for index in range(len(slots)):
-            first = levels[level] + 8 * slots[index]
-            passed = running = 0.0
-            child = 0
-            for sibling in range(7):  # without branches, which could not be predicted
-                running += sums[np.uint64(first + sibling)]
-                is_past = running <= targets[index]
-                child += is_past
-                passed = running if is_past else passed
-            while sums[first + child] == 0:  # rounding ran past the last child that has weight
+            first, target, total, child = start + 8 * slots[index], targets[index], 0.0, 0
+            for sibling in range(7):  # counted, since a branch here would be a coin toss
+                total += sums[np.uint64(first + sibling)]
+                running[sibling + 1] = total
+                child += total <= target
+            while sums[np.uint64(first + child)] == 0:  # rounding ran past the last with weight
                 child -= 1
-            targets[index] -= passed
-            slots[index] = 8 * slots[index] + child
-            if level:
-                prefetch(address(sums) + 8 * (levels[level - 1] + 8 * slots[index]))
+            node = first - start + child
+            slots[index], targets[index] = node, target - running[np.uint64(child)]
+            prefetch(base + 8 * (below + 8 * node) if level else base)
     for index in range(len(slots)):
-        targets[index] = sums[slots[index]] / sums[-1]
+        targets[index] = sums[slots[index]] / mass

@@ -230,7 +230,7 @@ class Ring:
             self.state.stale_updates += len(ids)
             return
         slots = self.table.locate(ids)
-        if len(slots) and slots.min() < 0:
+        if np.count_nonzero(slots < 0):
             slots, priorities = slots[slots >= 0], priorities[slots >= 0]
             self.state.stale_updates += len(ids) - len(slots)
         self.priorities.set(slots, priorities)

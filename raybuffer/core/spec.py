@@ -233,13 +233,13 @@ def share(total: int, shard: int, shards: int) -> int:
     return total // shards + (shard < total % shards)
 
 
-def most_samples(spec: Spec, shards: int) -> int:
+def most_samples(spec: Spec, view: View, shards: int) -> int:
     """How many samples a full buffer can have drawable at once."""
-    if serves_tails(spec.view):
+    if serves_tails(view):
         return spec.capacity
     if isinstance(spec.sampler, Queue):
-        return spec.capacity // span(spec.view)
-    return spec.capacity - shards * (span(spec.view) - 1)
+        return spec.capacity // span(view)
+    return spec.capacity - shards * (span(view) - 1)
 
 
 def check_room(spec: Spec, shards: int) -> None:
@@ -248,7 +248,7 @@ def check_room(spec: Spec, shards: int) -> None:
     where = f"capacity {spec.capacity:,}" + (f" over {shards} shards" if shards > 1 else "")
     if smallest < length:
         raise ConfigError(f"{where} cannot hold one sample of {length:,} rows in each shard.")
-    most = most_samples(spec, shards)
+    most = most_samples(spec, spec.view, shards)
     if spec.limit.min_size > most:
         raise ConfigError(
             f"min_size is {spec.limit.min_size:,}, but {where} holds at most {most:,} samples."

@@ -350,7 +350,7 @@ class Verbs(ABC):
 
     def _batch_size(self, n: Any, view: View) -> int:
         n = checks.whole("n", n, 1, MAX_BATCH // span(view))
-        check_batch_size(self._spec, n)
+        check_batch_size(self._spec, view, n)
         return n
 
     def _delivery(self, fields: Any, device: Any, finish: Any) -> Delivery:

@@ -16,7 +16,7 @@ from raybuffer.service import ticker
 from raybuffer.service.inbox import REMIND_SECONDS
 from raybuffer.service.recipe import is_up
 from raybuffer.service.wait import Wait
-from raybuffer.service.wire import Ticket
+from raybuffer.service.wire import Ticket, seal
 
 SHUT_DOWN = "The buffer was shut down."
 _DOWN = 4  # times the bound may be unacknowledged while a shard is down
@@ -55,9 +55,12 @@ class Channel:
         self._oldest: dict[int, int] | None = None  # each shard's floor at the last reminder
 
     def send(
-        self, shard: int, call: Callable[[Any, Ticket], Any], nbytes: int = 0
+        self, shard: int, call: Callable[[Any, Ticket], Any], nbytes: int = 0, is_read: bool = False
     ) -> tuple[Any, Ticket]:
-        """`call` is given the shard's actor and a ticket, and gives a ref."""
+        """`call` is given the shard's actor and a ticket, and gives a ref.
+
+        The failure of a read that merely carries a change is left to its reader.
+        """
         with self._sending:
             with self._changed:
                 ticket = self._ticket(shard)
@@ -69,12 +72,12 @@ class Channel:
                 if self._oldest is None:
                     self._oldest = {}
                     ticker.later(REMIND_SECONDS, self._remind)
-        ref.future().add_done_callback(partial(self._finish, shard, ticket.number))
+        ref.future().add_done_callback(partial(self._finish, shard, ticket.number, is_read))
         return ref, ticket
 
     def change(self, shard: int, name: str, *arguments: Any) -> Any:
         return self.send(
-            shard, lambda actor, ticket: actor.change.remote(ticket, name, *arguments)
+            shard, lambda actor, ticket: actor.change.remote(seal(ticket, name, *arguments))
         )[0]
 
     def after(self) -> dict[int, Ticket]:
@@ -122,8 +125,8 @@ class Channel:
             if before.get(shard) == ticket.floor and is_up(self._actors[shard]):
                 self._actors[shard].remind.remote(ticket, numbers)
 
-    def _finish(self, shard: int, number: int, future: Future[Any]) -> None:
-        if (error := future.exception()) is not None:
+    def _finish(self, shard: int, number: int, is_read: bool, future: Future[Any]) -> None:
+        if (error := future.exception()) is not None and not is_read:
             self._on_failure(plain(error))
         with self._changed:
             self._calls, self._bytes = (

@@ -26,7 +26,7 @@ from raybuffer.service.reader import Reader
 from raybuffer.service.recipe import Recipe
 from raybuffer.service.sender import RemoteSink, Sender
 from raybuffer.service.teardown import tear_down
-from raybuffer.service.wire import Draw, Ticket
+from raybuffer.service.wire import Caller, Draw, Ticket, seal
 from raybuffer.service.writing import Terms
 
 
@@ -162,19 +162,21 @@ class Handle(Verbs):
 
     def _draw(self, n: int, view: View, timeout: float | None, delivery: Delivery) -> Any:
         request = Draw(n, None if view is self._spec.view else view, timeout, slots=delivery.slots)
-        return self._read(self._link.lead(), "sample", request, _for_wire(delivery))
+        caller, lead = self._link.caller(), self._link.lead()
+        return self._read(lead, "sample", caller, request, _for_wire(delivery))
 
-    def _read(self, lead: int, method: str, request: Draw, *more: Any) -> Any:
-        link, spec = self._link, self._spec
-        call, caller = getattr(link.actors[lead], method).remote, link.caller()
-        is_queue = isinstance(spec.sampler, Queue)
-        if spec.limit.samples_per_insert is None and not is_queue:
-            return call(caller, request, *more)
+    def _read(self, lead: int, method: str, caller: Caller, request: Draw, more: Any) -> Any:
+        call, is_queue = (
+            getattr(self._link.actors[lead], method),
+            isinstance(self._spec.sampler, Queue),
+        )
+        if self._spec.limit.samples_per_insert is None and not is_queue:
+            return call.remote(seal(caller, request, more))
 
         def numbered(ticket: Ticket) -> Any:
-            return call(caller, request._replace(ticket=ticket), *more)
+            return call.remote(seal(caller, request._replace(ticket=ticket), more))
 
-        return link.reads.send(lead, numbered, takes_rows=is_queue)
+        return self._link.reads.send(lead, numbered, takes_rows=is_queue)
 
     def _fetch(self, request: Fetch, delivery: Delivery) -> Any:
         return self._lead().fetch.remote(self._link.caller(), request, _for_wire(delivery))

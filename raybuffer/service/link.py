@@ -7,6 +7,7 @@ import threading
 import time
 import weakref
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -17,7 +18,7 @@ from raybuffer.core.ids import shards_of
 from raybuffer.service import ticker, wire
 from raybuffer.service.channel import SHUT_DOWN, Channel, ReadTickets, plain
 from raybuffer.service.recipe import is_up
-from raybuffer.service.wire import Caller
+from raybuffer.service.wire import Caller, Ticket
 
 logger = logging.getLogger("raybuffer")
 
@@ -40,14 +41,14 @@ class Link:
         self._is_flush_due = False
         self._lock = threading.RLock()
         self._heard: set[str] = set()
-        self._news: deque[str] = deque()
+        self.news: deque[str] = deque()
         wire.LISTENERS[self.id] = self
 
     def hear(self, news: str) -> None:
         """Takes news of a loss, to raise at the next call."""
         if news not in self._heard:
             self._heard.add(news)
-            self._news.append(news)
+            self.news.append(news)
 
     def abandon(self, ref: Any) -> None:
         """For a call that nobody waits for any longer, but which may yet bring news of a loss."""
@@ -61,8 +62,8 @@ class Link:
     def check(self) -> None:
         if self.is_closed:
             raise Closed(SHUT_DOWN)
-        if self._news:
-            raise DataLost(self._news.popleft())
+        if self.news:
+            raise DataLost(self.news.popleft())
 
     def caller(self, channel: Channel | None = None) -> Caller:
         """For a call that must see what was written before it, by default through the handle."""
@@ -105,21 +106,40 @@ class Link:
             if self._rejected:
                 self.channel.change(self.lead(0), "reject", self._rejected)
                 self._rejected = 0
-            if self._updates:
-                updates, self._updates, self._unsent_updates = self._updates, [], 0
-                self._send_updates(updates)
+            for shard, updates in self._take_updates().items():
+                self.channel.change(shard, "update", *updates)
 
-    def _send_updates(self, updates: list[tuple[np.ndarray, np.ndarray]]) -> None:
+    def carrying_updates(self, lead: int, read: Callable[[Caller, Any], Any]) -> Any:
+        """Makes a read, on which the lead's own priority updates ride along. Gives its ref."""
+        self.check()
+        with self._lock:
+            by_shard = self._take_updates()
+            riding = by_shard.pop(lead, None)
+            for shard, updates in by_shard.items():
+                self.channel.change(shard, "update", *updates)
+            caller = Caller(self.id, self._born, self.channel.after())
+            if riding is None:
+                return read(caller, None)
+
+            def call(_: Any, ticket: Ticket) -> Any:
+                return read(caller, (ticket, "update", *riding))
+
+            return self.channel.send(lead, call, is_read=True)[0]
+
+    def _take_updates(self) -> dict[int, tuple[np.ndarray, np.ndarray, list[int]]]:
+        """For each shard: ids, priorities, and where each call's share of them starts."""
+        updates, self._updates, self._unsent_updates = self._updates, [], 0
+        if not updates:
+            return {}
         ids, priorities = (np.concatenate(arrays) for arrays in zip(*updates, strict=True))
         bounds = np.cumsum([0, *(len(each) for each, _ in updates)])
         if self.shards == 1:
-            self.channel.change(0, "update", ids, priorities, bounds.tolist())
-            return
-        owners = shards_of(ids, self.shards)
+            return {0: (ids, priorities, bounds.tolist())}
+        owners, by_shard = shards_of(ids, self.shards), {}
         for shard in np.flatnonzero(np.bincount(owners)).tolist():
             own = np.flatnonzero(owners == shard)
-            own_bounds = np.searchsorted(own, bounds).tolist()
-            self.channel.change(shard, "update", ids[own], priorities[own], own_bounds)
+            by_shard[shard] = ids[own], priorities[own], np.searchsorted(own, bounds).tolist()
+        return by_shard
 
     def _flush_soon(self) -> None:
         if not self._is_flush_due:

@@ -5,12 +5,14 @@ rows out of the shard's memory itself.
 """
 
 import asyncio
+import contextlib
 import logging
 import os
 import secrets
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -27,7 +29,7 @@ from raybuffer.service.leases import RENEW_SECONDS
 from raybuffer.service.mapping import Mapping
 from raybuffer.service.recipe import is_up
 from raybuffer.service.wait import ASK_SECONDS, Wait
-from raybuffer.service.wire import Draw, Share
+from raybuffer.service.wire import Caller, Draw, Share
 
 if TYPE_CHECKING:
     from raybuffer.service.handle import Handle
@@ -38,7 +40,7 @@ logger = logging.getLogger("raybuffer")
 # fast one spreads a call over many. At most two blocks are drawn ahead.
 BLOCK_SECONDS = 0.025
 MOST_BATCHES = 256
-MOST_PRIORITIZED_BATCHES = 32
+MOST_PRIORITIZED_BATCHES = 64
 _BLOCKS_BY_CALL = 8  # after rows were evicted faster than they could be copied
 
 
@@ -102,13 +104,9 @@ class Reader(Batches):
     def close(self) -> None:
         self._is_closed = True
         with self._lock:
-            try:
-                if not self._link.is_closed and ray.is_initialized():
+            if not self._link.is_closed and ray.is_initialized():
+                with self._keeping_news(), contextlib.suppress(Closed):
                     self._give_back()
-            except DataLost as news:
-                self._link.hear(str(news))
-            except (Closed, NotReady):
-                pass
             self.release()
 
     def release(self) -> None:
@@ -128,11 +126,20 @@ class Reader(Batches):
                 batch = block.next()
                 if batch is not None:
                     if self._call is None and self._prefetch != 0:
-                        self._ask_ahead(block.left)
+                        with self._keeping_news():
+                            self._ask_ahead(block.left)
                     return batch
                 self._blocks_by_call = _BLOCKS_BY_CALL
                 self._spares = max(self._spares, 2 * block.casualties)
                 self._give_back()
+
+    @contextlib.contextmanager
+    def _keeping_news(self) -> Iterator[None]:
+        """Leaves news of a loss to the handle's next call, when this one must not fail."""
+        try:
+            yield
+        except DataLost as news:
+            self._link.news.append(str(news))
 
     def _ask_ahead(self, left: int) -> None:
         batches = self._size if self._prefetch is None else min(self._size, self._prefetch - left)
@@ -148,7 +155,11 @@ class Reader(Batches):
         loan = None if self._home is None else (self._id, left * self._n)
         request = Draw(self._n, None, timeout, None, False, batches, mapped, self._spares, loan)
         lead = link.lead(self._home)
-        self._call = lead, self._handle._read(lead, "draw", request)
+
+        def read(caller: Caller, change: Any) -> Any:
+            return self._handle._read(lead, "draw", caller, request, change)
+
+        self._call = lead, link.carrying_updates(lead, read)
 
     def _receive(self) -> Block:
         self._adapt()

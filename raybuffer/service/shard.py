@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import logging
 import os
+import pickle
 import time
 from collections.abc import Callable, Coroutine
 from functools import cached_property
@@ -139,8 +140,11 @@ class Shard:
     async def credit(self, caller: Caller, timeout: float | None) -> int:
         return await self._writing.credit(caller, timeout)
 
-    async def change(self, ticket: Ticket, name: str, *arguments: Any) -> None:
+    async def change(self, sealed: bytes) -> None:
         """Any ordered call other than a write."""
+        await self._change(*pickle.loads(sealed))
+
+    async def _change(self, ticket: Ticket, name: str, *arguments: Any) -> None:
         action: Callable[..., None] = getattr(self, f"_{name}")
 
         async def apply(_: Client) -> None:
@@ -165,11 +169,20 @@ class Shard:
         if loan is not None:
             self.leases.renew_loan(*loan)
 
-    async def sample(self, caller: Caller, request: Draw, delivery: Delivery) -> Arriving:
-        shares = await self.draw(caller, request)
-        return Arriving(wire.open_batch, request.view or self.ring.spec.view, shares, delivery, 0)
+    async def sample(self, sealed: bytes) -> Any:
+        caller, request, delivery = pickle.loads(sealed)
+        shares, view = await self._draw(caller, request), request.view or self.ring.spec.view
+        return wire.reply(Arriving(wire.open_batch, view, shares, delivery, 0), shares)
 
-    async def draw(self, caller: Caller, request: Draw) -> list[Share]:
+    async def draw(self, sealed: bytes) -> Any:
+        """For `batches()`. A change may ride along."""
+        caller, request, change = pickle.loads(sealed)
+        if change is not None:
+            await self._change(*change)
+        shares = await self._draw(caller, request)
+        return wire.reply(shares, shares)
+
+    async def _draw(self, caller: Caller, request: Draw) -> list[Share]:
         if request.ticket is not None:  # so that a queue serves a client's reads in their order
             client = self.inbox.client(request.ticket)
             await client.reach_if_coming(request.ticket.number)
@@ -277,7 +290,6 @@ class Shard:
     # What `change` can do
 
     def _update(self, ids: np.ndarray, priorities: np.ndarray, bounds: list[int]) -> None:
-        ids, priorities = ids.copy(), priorities.copy()
         for start, stop in itertools.pairwise(bounds):  # apart, since a later update overrides
             self.ring.update_priorities(ids[start:stop], priorities[start:stop])
 

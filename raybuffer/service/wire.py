@@ -19,6 +19,8 @@ from raybuffer.core.selection import Part, Selection
 from raybuffer.core.spec import View
 from raybuffer.core.storage import Source
 
+_SMALL_BYTES = 1 << 17
+
 
 class Ticket(NamedTuple):
     """Numbers a client's calls to one shard, which Ray may reorder and repeat."""
@@ -75,6 +77,17 @@ class Arriving:
 
     def __reduce__(self) -> Any:
         return self._call
+
+
+def seal(*arguments: Any) -> bytes:
+    """A hot call's arguments as bytes, which Ray need not pickle. Its pickler is slow to start."""
+    return pickle.dumps(arguments, 5)
+
+
+def reply(value: Any, shares: list[Share]) -> Any:
+    """Likewise for a small reply. A large one is left to Ray, which spares it a copy."""
+    nbytes = sum(a.nbytes for share in shares for a in share.packed or share.selection[:2])
+    return Arriving(pickle.loads, pickle.dumps(value, 5)) if nbytes < _SMALL_BYTES else value
 
 
 def open_batch(view: View, shares: list[Share], delivery: Delivery, evicted: int) -> Any:

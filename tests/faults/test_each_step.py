@@ -15,7 +15,7 @@ from raybuffer.service import durable, journal
 from raybuffer.service.keeper import CAN_SHARE
 from raybuffer.service.recipe import Recipe
 from raybuffer.service.shard import Shard
-from raybuffer.service.wire import Caller, Draw, Ticket, send_chunk
+from raybuffer.service.wire import Caller, Draw, Ticket, seal, send_chunk
 from raybuffer.service.writing import Terms
 from tests.faults.images import Host, every_image
 from tests.faults.rows import rows, schema
@@ -55,15 +55,15 @@ def write(start, stop, stream=None, cuts=None):
 
 def update(priorities):
     ids, values = np.array(list(priorities)), np.array(list(priorities.values()), float)
-    return lambda shard, ticket: shard.change(ticket, "update", ids, values, [0, len(ids)])
+    return lambda shard, ticket: shard.change(seal(ticket, "update", ids, values, [0, len(ids)]))
 
 
 def sample(n):
-    return lambda shard, ticket: shard.sample(CALLER, Draw(n, None, 0, ticket), Delivery())
+    return lambda shard, ticket: shard.sample(seal(CALLER, Draw(n, None, 0, ticket), Delivery()))
 
 
 def clear(shard, ticket):
-    return shard.change(ticket, "clear")
+    return shard.change(seal(ticket, "clear"))
 
 
 def slow_stream_among_fast(rounds):
