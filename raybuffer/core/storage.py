@@ -11,7 +11,7 @@ from raybuffer.core.packed import NO_BYTES, Packed, compact
 from raybuffer.core.spec import Prioritized, Queue, Spec, device_of
 
 # The header's words. A floor is published before any row below it is overwritten.
-TOKEN, FLOOR_ID, FLOOR_POSITION = range(3)
+TOKEN, FLOOR_ID, FLOOR_POSITION, HEAD, TAIL, BEAT = range(6)
 
 
 def table_places(spec: Spec, layout: Layout, slots: int) -> tuple[dict[str, Any], int]:
@@ -19,7 +19,7 @@ def table_places(spec: Spec, layout: Layout, slots: int) -> tuple[dict[str, Any]
     weighted, queued = isinstance(spec.sampler, Prioritized), isinstance(spec.sampler, Queue)
     return lay_out(
         [
-            ("header", (3,), np.int64),
+            ("header", (6,), np.int64),
             ("records", (0 if device_of(spec.storage) else slots, layout.row_bytes), np.uint8),
             ("refs", (slots, layout.references, 2), np.int64),
             ("ids", (slots,), np.int64),

@@ -174,7 +174,7 @@ class Table:
         is_empty = tail >= self.state.head
         floor_id = self.state.next_id if is_empty else self.ids.item(tail % self.slots)
         publish(self.header, FLOOR_ID, floor_id)
-        self.header[FLOOR_POSITION] = tail  # second, or a repeat after a crash could skip the id
+        publish(self.header, FLOOR_POSITION, tail)  # second, or a repeat could skip the id
 
     def export(self, slots: Array, flags: Array, priorities: Array | None) -> Chunk:
         """A copy of these rows that another ring can take, ids and all."""

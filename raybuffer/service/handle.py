@@ -25,8 +25,9 @@ from raybuffer.service.options import Placement
 from raybuffer.service.reader import Reader
 from raybuffer.service.recipe import Recipe
 from raybuffer.service.sender import RemoteSink, Sender
+from raybuffer.service.shortcut import Shortcut, allows_shortcut
 from raybuffer.service.teardown import tear_down
-from raybuffer.service.wire import Caller, Draw, Ticket, seal
+from raybuffer.service.wire import Arriving, Caller, Draw, Ticket, open_batch, reply, seal
 from raybuffer.service.writing import Terms
 
 
@@ -45,6 +46,7 @@ class Handle(Verbs):
         self._stream_salt = secrets.token_bytes(16)
         self._sender: Sender | None = None
         self._lock = threading.Lock()
+        self._shortcut: Shortcut | None = None
         self._use(spec)
 
     @property
@@ -67,7 +69,7 @@ class Handle(Verbs):
     def shutdown(self) -> None:
         """Fails every waiting call, and frees the actors, their memory and the placement group."""
         if not self._link.is_closed:
-            self._link.is_closed = True
+            self._link.is_closed, self._shortcut = True, None
             if ray.is_initialized():
                 tear_down(self._recipe)
             for reader in list(self._link.readers):
@@ -93,6 +95,8 @@ class Handle(Verbs):
 
     def _use(self, spec: Spec) -> None:
         self._spec, self._layout = spec, None if spec.schema is None else layout_of(spec.schema)
+        is_direct = allows_shortcut(spec, self._shards)
+        self._shortcut = (self._shortcut or Shortcut(self._link.actors[0])) if is_direct else None
 
     def _lead(self) -> Any:
         return self._link.actors[self._link.lead()]
@@ -142,7 +146,7 @@ class Handle(Verbs):
         try:
             return super()._fit(rows, axes, check)
         except SchemaError:
-            self._link.count_rejected()
+            self._link.count(rejected=1)
             raise
 
     def _write(self, chunk: Chunk, timeout: float | None, want_ids: bool) -> Any:
@@ -161,6 +165,12 @@ class Handle(Verbs):
             self._link.update(ids, priorities)
 
     def _draw(self, n: int, view: View, timeout: float | None, delivery: Delivery) -> Any:
+        self._link.check()
+        shortcut = None if delivery.slots or self._link.channel.after() else self._shortcut
+        if shortcut and (share := shortcut.draw(n)):
+            self._link.count(sampled=n)
+            batch = Arriving(open_batch, view, [share], _for_wire(delivery), 0)
+            return ray.put(reply(batch, [share]))
         request = Draw(n, None if view is self._spec.view else view, timeout, slots=delivery.slots)
         caller, lead = self._link.caller(), self._link.lead()
         return self._read(lead, "sample", caller, request, _for_wire(delivery))

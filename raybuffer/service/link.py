@@ -37,7 +37,7 @@ class Link:
         self.is_closed = False
         self._leads = itertools.count(secrets.randbelow(self.shards))
         self._updates: list[tuple[np.ndarray, np.ndarray]] = []
-        self._unsent_updates = self._rejected = 0
+        self._unsent_updates = self._rejected = self._sampled = 0
         self._is_flush_due = False
         self._lock = threading.RLock()
         self._heard: set[str] = set()
@@ -92,9 +92,10 @@ class Link:
             self.wait_for_room(None)
             self.flush()
 
-    def count_rejected(self) -> None:
+    def count(self, rejected: int = 0, sampled: int = 0) -> None:
+        """For what happened without a shard's hearing of it."""
         with self._lock:
-            self._rejected += 1
+            self._rejected, self._sampled = self._rejected + rejected, self._sampled + sampled
             self._flush_soon()
 
     def wait_for_room(self, timeout: float | None) -> None:
@@ -103,9 +104,9 @@ class Link:
 
     def flush(self) -> None:
         with self._lock:
-            if self._rejected:
-                self.channel.change(self.lead(0), "reject", self._rejected)
-                self._rejected = 0
+            if self._rejected or self._sampled:
+                self.channel.change(self.lead(0), "count", self._rejected, self._sampled)
+                self._rejected = self._sampled = 0
             for shard, updates in self._take_updates().items():
                 self.channel.change(shard, "update", *updates)
 

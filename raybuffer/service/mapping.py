@@ -4,29 +4,35 @@ The shard raises a floor before it overwrites any row. A reader copies first and
 afterwards: rows at or above it cannot have been torn.
 """
 
+import os
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from raybuffer.core.layout import layout_from
+from raybuffer.core.layout import layout_of
 from raybuffer.core.memory import carve
 from raybuffer.core.native import observe
 from raybuffer.core.packed import NO_BYTES
 from raybuffer.core.pages import FileMap
 from raybuffer.core.ring import Ring
+from raybuffer.core.spec import Spec
 from raybuffer.core.storage import FLOOR_ID, TOKEN, Source, table_places
-from raybuffer.service.keeper import OpenFile
+from raybuffer.service.keeper import CAN_SHARE, OpenFile
 
 EVERYTHING = 2**63 - 1  # the floor of memory that its shard has given up
 
 
 class Whereabouts(NamedTuple):
     token: tuple[int, int]
-    layout: str
+    spec: Spec
     places: dict[str, Any]
     table: OpenFile
     arena: OpenFile | None
     on_device: Any  # for rows on a GPU: its identity, and CUDA IPC handles
+
+
+def may_map() -> bool:
+    return CAN_SHARE and os.environ.get("RAYBUFFER_SHARED_MEMORY") != "0"
 
 
 def token_of(ring: Ring) -> tuple[int, int]:
@@ -51,7 +57,7 @@ def whereabouts(ring: Ring, table: Any, arena: Any, gpu: str | None) -> Whereabo
             return None
     places = table_places(ring.spec, ring.layout, ring.table.slots)[0]
     files = OpenFile.of(table), arena and OpenFile.of(arena)
-    return Whereabouts(token_of(ring), ring.layout.text, places, *files, on_device)
+    return Whereabouts(token_of(ring), ring.spec, places, *files, on_device)
 
 
 class Mapping:
@@ -63,7 +69,9 @@ class Mapping:
         if len(table) < 64 or table[:8].view(np.int64)[0] != where.token[0]:
             raise OSError("This is not the shard's memory.")
         arrays = carve(table, where.places)
-        self._header, layout = arrays["header"], layout_from(where.layout)
+        assert where.spec.schema is not None
+        self.spec, layout = where.spec, layout_of(where.spec.schema)
+        self.header, self.ids = arrays["header"], arrays["ids"]
         self._arena = where.arena and where.arena.open("rb")
         if where.on_device is None:
             self.source = Source(layout, arrays["records"], arrays["refs"], NO_BYTES)
@@ -80,8 +88,8 @@ class Mapping:
 
     def floor(self) -> int:
         """The least id whose row is still whole."""
-        floor = observe(self._header, FLOOR_ID)
-        return floor if self._header.item(TOKEN) == self.token[0] else EVERYTHING
+        floor = observe(self.header, FLOOR_ID)
+        return floor if self.header.item(TOKEN) == self.token[0] else EVERYTHING
 
     def close(self) -> None:
         if self._arena:

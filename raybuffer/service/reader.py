@@ -7,7 +7,6 @@ rows out of the shard's memory itself.
 import asyncio
 import contextlib
 import logging
-import os
 import secrets
 import threading
 import time
@@ -24,9 +23,8 @@ from raybuffer.core.spec import Prioritized, Queue, device_of
 from raybuffer.service import ticker
 from raybuffer.service.block import Block
 from raybuffer.service.channel import result_of
-from raybuffer.service.keeper import CAN_SHARE
 from raybuffer.service.leases import RENEW_SECONDS
-from raybuffer.service.mapping import Mapping
+from raybuffer.service.mapping import Mapping, may_map
 from raybuffer.service.recipe import is_up
 from raybuffer.service.wait import ASK_SECONDS, Wait
 from raybuffer.service.wire import Caller, Draw, Share
@@ -65,7 +63,7 @@ class Reader(Batches):
         # Under a ratio one shard keeps track of this reader's unused credit, in case it dies.
         self._home = None if spec.limit.samples_per_insert is None else self._link.lead()
         on_gpu = self._device is not None and self._device.type == "cuda"
-        self._may_map = CAN_SHARE and os.environ.get("RAYBUFFER_SHARED_MEMORY") != "0"
+        self._may_map = may_map()
         self._may_map &= not self._is_queue and (on_gpu or device_of(spec.storage) is None)
         self._mappings: dict[int, Mapping] = {}
         self._tried: dict[int, Any] = {}

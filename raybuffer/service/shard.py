@@ -34,6 +34,7 @@ from raybuffer.service.metrics import Meter
 from raybuffer.service.peers import Peers
 from raybuffer.service.reading import Reading
 from raybuffer.service.recipe import Recipe
+from raybuffer.service.shortcut import announce
 from raybuffer.service.wire import Arriving, Caller, Draw, Share, Ticket
 from raybuffer.service.writing import Terms, Writing
 
@@ -84,6 +85,7 @@ class Shard:
 
     def commit(self, ticket: Ticket | None = None, receipt: Any = None) -> None:
         self._durable.commit(ticket, receipt)
+        announce(self._durable.ring)
         self.peers.notify()
 
     # Calls from clients
@@ -297,8 +299,9 @@ class Shard:
         self.leases.settle_loan(reader)
         self.ring.refund(samples)
 
-    def _reject(self, writes: int) -> None:
-        self.ring.state.rejected_writes += writes
+    def _count(self, rejected_writes: int, sampled: int) -> None:
+        self.ring.state.rejected_writes += rejected_writes
+        self.ring.state.sampled += sampled
 
     def _clear(self) -> None:
         self.ring.clear()
@@ -375,6 +378,7 @@ class Shard:
     async def _do_chores(self) -> None:
         handing_over: Any = None
         while True:
+            announce(self.ring)
             self.meter.tick(self.ring)
             self.meter.export(self.meter.figures(self.ring, self._durable.restarts))
             self.inbox.forget_idle()

@@ -22,7 +22,10 @@ _ZERO_COPY = (("RAY_ENABLE_ZERO_COPY_TORCH_TENSORS", "1"),)
 CONTESTANTS = {
     "raybuffer": Contestant("raybuffer, batches() / writer()", "served", shared=True),
     "raybuffer-calls": Contestant("raybuffer, no shared memory", "served", shared=True),
-    "raybuffer-awaited": Contestant("raybuffer, one awaited call", "served", shared=True),
+    "raybuffer-awaited": Contestant("raybuffer, awaited", "served", shared=True),
+    "raybuffer-awaited-call": Contestant(
+        "raybuffer, awaited, no shared memory", "served", shared=True
+    ),
     "raybuffer-local": Contestant("raybuffer, in process", "local"),
     "torchrl-ray": Contestant("TorchRL on Ray, zero-copy", "torchrl", "torchrl", True, _ZERO_COPY),
     "torchrl-ray-default": Contestant("TorchRL on Ray, defaults", "torchrl", "torchrl", True),

@@ -23,7 +23,7 @@ def spec_of(workload, **changes):
         "view": rb.Window(workload.window) if workload.window else rb.Rows(),
         "sampler": rb.Prioritized(ALPHA, BETA) if workload.prioritized else rb.Uniform(),
     }
-    return rb.Spec(workload.held, **parts | changes, seed=0)
+    return rb.Spec(workload.held, **parts | changes)
 
 
 def filled(replay, workload):

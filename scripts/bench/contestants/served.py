@@ -34,6 +34,9 @@ def operations_on(replay, workload, wanted):
     if "raybuffer-calls" in wanted and workload.batch:
         with mock.patch.dict(os.environ, RAYBUFFER_SHARED_MEMORY="0"):
             yield from local.streamed("raybuffer-calls", replay, workload)
+    if "raybuffer-awaited-call" in wanted and workload.name == "control":
+        with mock.patch.dict(os.environ, RAYBUFFER_SHARED_MEMORY="0"):
+            yield Operation("raybuffer-awaited-call", local.sampler(replay, workload))
     if "raybuffer-awaited" in wanted and workload.batch:
         read = local.sampler(replay, workload)
         yield Operation("raybuffer-awaited", read, local.settle(replay, workload))
