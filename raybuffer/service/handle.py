@@ -168,7 +168,7 @@ class Handle(Verbs):
         self._link.check()
         shortcut = None if delivery.slots or self._link.channel.after() else self._shortcut
         if shortcut and (share := shortcut.draw(n)):
-            self._link.count(sampled=n)
+            self._link.count(sampled=share.selection.ids)
             batch = Arriving(open_batch, view, [share], _for_wire(delivery), 0)
             return ray.put(reply(batch, [share]))
         request = Draw(n, None if view is self._spec.view else view, timeout, slots=delivery.slots)

@@ -38,6 +38,7 @@ class Link:
         self._leads = itertools.count(secrets.randbelow(self.shards))
         self._updates: list[tuple[np.ndarray, np.ndarray]] = []
         self._unsent_updates = self._rejected = self._sampled = 0
+        self._latest: np.ndarray | None = None  # some of the ids sampled, for their age
         self._is_flush_due = False
         self._lock = threading.RLock()
         self._heard: set[str] = set()
@@ -92,10 +93,12 @@ class Link:
             self.wait_for_room(None)
             self.flush()
 
-    def count(self, rejected: int = 0, sampled: int = 0) -> None:
+    def count(self, rejected: int = 0, sampled: np.ndarray | None = None) -> None:
         """For what happened without a shard's hearing of it."""
         with self._lock:
-            self._rejected, self._sampled = self._rejected + rejected, self._sampled + sampled
+            self._rejected += rejected
+            if sampled is not None:
+                self._sampled, self._latest = self._sampled + len(sampled), sampled[:64]
             self._flush_soon()
 
     def wait_for_room(self, timeout: float | None) -> None:
@@ -105,7 +108,8 @@ class Link:
     def flush(self) -> None:
         with self._lock:
             if self._rejected or self._sampled:
-                self.channel.change(self.lead(0), "count", self._rejected, self._sampled)
+                counts = self._rejected, self._sampled, self._latest
+                self.channel.change(self.lead(0), "count", *counts)
                 self._rejected = self._sampled = 0
             for shard, updates in self._take_updates().items():
                 self.channel.change(shard, "update", *updates)

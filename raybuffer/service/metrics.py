@@ -29,6 +29,7 @@ COUNTERS = {
 }
 
 _RATE_SECONDS = 5
+_MARK_SECONDS = 0.02
 _MOST_MARKS = 2048
 
 
@@ -47,7 +48,7 @@ class Meter:
     def restart(self) -> None:
         self.read_wait_seconds = self.write_wait_seconds = self._age = 0.0
         self._history: deque[tuple[float, int, int]] = deque()
-        self._marks: list[tuple[int, float]] = []  # (an id, when it was the next to be issued)
+        self._marks: list[tuple[int, float]] = []  # (an id, when the rows just before it came)
         self._drawn: deque[tuple[float, np.ndarray]] = deque(maxlen=16)
 
     def drew(self, ids: np.ndarray) -> None:
@@ -58,10 +59,16 @@ class Meter:
         self._history.append((now, state.stored, state.sampled))
         while now - self._history[0][0] > _RATE_SECONDS:
             self._history.popleft()
-        if not self._marks or self._marks[-1][0] != state.next_id:
-            self._marks.append((state.next_id, now))
-            if len(self._marks) > _MOST_MARKS:  # older times are kept ever more coarsely
-                self._marks[: _MOST_MARKS // 2] = self._marks[: _MOST_MARKS // 2 : 2]
+        self.wrote(state.next_id)  # rows that a restart or a restore brought count from now
+
+    def wrote(self, next_id: int) -> None:
+        now, marks = time.monotonic(), self._marks
+        if marks and (marks[-1][0] == next_id or now - marks[-1][1] < _MARK_SECONDS):
+            marks[-1] = next_id, marks[-1][1]
+        else:
+            marks.append((next_id, now))
+        if len(marks) > _MOST_MARKS:  # older times are kept ever more coarsely
+            marks[: _MOST_MARKS // 2] = marks[: _MOST_MARKS // 2 : 2]
 
     def figures(self, ring: Ring, restarts: int) -> dict[str, float]:
         now, state = time.monotonic(), ring.state

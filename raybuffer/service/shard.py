@@ -299,9 +299,11 @@ class Shard:
         self.leases.settle_loan(reader)
         self.ring.refund(samples)
 
-    def _count(self, rejected_writes: int, sampled: int) -> None:
+    def _count(self, rejected_writes: int, sampled: int, ids: np.ndarray | None) -> None:
         self.ring.state.rejected_writes += rejected_writes
         self.ring.state.sampled += sampled
+        if sampled and ids is not None:
+            self.meter.drew(ids)
 
     def _clear(self) -> None:
         self.ring.clear()

@@ -79,6 +79,7 @@ class Writing:
             shard.commit()
             raise
         shard.leases.renew_streams(chunk.keys)
+        shard.meter.wrote(shard.ring.state.next_id)
         return first
 
     async def credit(self, caller: Caller, timeout: float | None) -> int:

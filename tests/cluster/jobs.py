@@ -21,7 +21,12 @@ def environment(home, **more):
     """For processes that know nothing of this run's Ray, and reach out to no one."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "RAYBUFFER_"))}
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    return inherited | quiet_environment(home) | {"PATH": path, "PYTHONPATH": str(ROOT)} | more
+    return (
+        inherited
+        | quiet_environment(home)
+        | {"PATH": path, "PYTHONPATH": str(ROOT), "RAY_worker_niceness": "0"}
+        | more
+    )
 
 
 class Job:
