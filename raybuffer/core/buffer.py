@@ -14,6 +14,7 @@ from raybuffer.core import checks
 from raybuffer.core.assemble import assembler, deliver
 from raybuffer.core.batch import Batch
 from raybuffer.core.batches import Batches
+from raybuffer.core.direct import allows_direct, store_directly
 from raybuffer.core.errors import ConfigError, Error, NotReady, StorageFull
 from raybuffer.core.ids import era_of, first_id
 from raybuffer.core.layout import Layout
@@ -99,6 +100,7 @@ class Buffer(Verbs):
     def _use(self, ring: Ring) -> None:
         self._ring, self._spec, self._layout = ring, ring.spec, ring.layout
         self._keeps_tensors = device_of(ring.spec.storage) is not None
+        self._is_direct = allows_direct(ring)
 
     def _settled(self) -> Ring:
         """The ring, once it holds every step that a writer has taken."""
@@ -135,6 +137,15 @@ class Buffer(Verbs):
         except Error:
             self._ring.state.rejected_writes += 1
             raise
+
+    def _store(
+        self, rows: Any, priorities: Any, stream: Any, timeout: float | None, want_ids: bool
+    ) -> torch.Tensor | None:
+        is_direct = self._is_direct and priorities is None is stream
+        if not (is_direct and (count := store_directly(self._settled(), rows))):
+            return super()._store(rows, priorities, stream, timeout, want_ids)
+        stop = self._ring.state.next_id
+        return torch.from_numpy(np.arange(stop - count, stop)) if want_ids else None
 
     def _write(self, chunk: Chunk, timeout: float | None, want_ids: bool) -> torch.Tensor | None:
         self._settled()

@@ -42,10 +42,10 @@ def encode(
         rows = Packed(inline, *_parts(layout, by_column, lanes, len(keys), travels))
     else:
         rows = Packed(inline, no_refs(len(lanes)), NO_BYTES)
-    return Chunk(layout, rows, _end_flags(layout, by_column, len(lanes)), keys, lanes, priorities)
+    return Chunk(layout, rows, end_flags(layout, by_column, len(lanes)), keys, lanes, priorities)
 
 
-def _end_flags(layout: Layout, values: dict[Any, Any], rows: int) -> np.ndarray:
+def end_flags(layout: Layout, values: dict[Any, Any], rows: int) -> np.ndarray:
     flags = np.zeros(rows, np.uint8)
     true = {role: to_array(values[column]).reshape(rows) for role, column in layout.roles.items()}
     true = {role: marks.astype(bool) for role, marks in true.items() if np.count_nonzero(marks)}

@@ -10,7 +10,7 @@ from raybuffer.core.encode import encode
 from raybuffer.core.errors import SchemaError
 from raybuffer.core.layout import ALIGNMENT, Layout, inline_view
 from raybuffer.core.packed import CUT, Chunk
-from raybuffer.core.validate import leaves, one_value
+from raybuffer.core.validate import leaves, one_value, plain_values
 
 _ndarray = np.ndarray
 
@@ -81,22 +81,12 @@ class Stage:
 
     def put_plain(self, rows: Any, room: int, lanes: np.ndarray | None) -> bool:
         """One row for each of the lanes, or any number of rows of a lone stream."""
-        if (
-            type(rows) is not dict
-            or not 0 < len(rows) == len(self._names)
-            or self._budget < math.inf
-        ):
+        if self._budget < math.inf or (values := plain_values(self.layout, rows)) is None:
             return False
-        start, stop = self.count, -1 if lanes is None else self.count + len(lanes)
-        for name, (target, dtype, shape, *_) in zip(self._names, self._plan, strict=True):
-            value = rows.get(name)
-            if type(value) is Tensor and value.is_cpu and value.dtype is not bfloat16:
-                value = value.numpy(force=True)
-            if type(value) is not _ndarray or value.dtype is not dtype or not value.ndim:
-                return False
-            stop = start + len(value) if stop < 0 else stop
-            if stop > room or value.shape != (stop - start, *shape):
-                return False
+        start, stop = self.count, self.count + len(values[0])
+        if stop > room or (lanes is not None and stop - start != len(lanes)):
+            return False
+        for target, value in zip(self._columns, values, strict=True):
             target[start:stop] = value
         if lanes is not None:
             self.lanes[start:stop] = lanes

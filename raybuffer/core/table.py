@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -137,13 +137,18 @@ class Table:
             self.raise_floor(tail)
         else:
             self._write_parts(chunk, arrivals, tail)
-        first = head % self.slots
-        fitting = min(rows, self.slots - first)
-        self.storage.write_records(first, chunk.rows.records, 0, fitting)
-        if fitting < rows:
-            self.storage.write_records(0, chunk.rows.records, fitting, rows)
+        first = self.write_records(chunk.rows.records, rows)
         _label(self.ids, self.streams, self.flags, first, ids, chunk.keys, chunk.lanes, chunk.flags)
         return predecessors(chunk.lanes, chunk.flags, last, head, tail)
+
+    def write_records(self, records: Any, rows: int) -> int:
+        """Copies them to the head, around the end of the table if need be. Gives the first slot."""
+        first = self.state.head % self.slots
+        fitting = min(rows, self.slots - first)
+        self.storage.write_records(first, records, 0, fitting)
+        if fitting < rows:
+            self.storage.write_records(0, records, fitting, rows)
+        return first
 
     def _write_parts(self, chunk: Chunk, arrivals: Arrivals, tail: int) -> None:
         blobs, homes, costs = arrivals

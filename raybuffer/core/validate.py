@@ -37,6 +37,29 @@ def _collect(layout: Layout, group: Any, prefix: Key, found: dict[Key, Any]) -> 
             raise refusal((*prefix, str(name)), f"the buffer holds only {layout.names}")
 
 
+def plain_values(layout: Layout, rows: Any) -> list[np.ndarray] | None:
+    """Quickly, the arrays of a flat dict whose rows fit just as they are. Otherwise None."""
+    if type(rows) is not dict or not layout.is_flat or len(rows) != len(layout.columns):
+        return None
+    values: list[np.ndarray] = []
+    for column in layout.columns:
+        value: Any = rows.get(column.key[0])
+        if type(value) is not np.ndarray:
+            if not (is_tensor(value) and value.is_cpu):
+                return None
+            try:
+                value = value.numpy()
+            except (TypeError, RuntimeError):  # bfloat16, or part of a graph
+                return None
+        shape = value.shape
+        if value.dtype is not column.dtype or not shape or shape[1:] != column.shape:
+            return None
+        if values and shape[0] != len(values[0]):
+            return None
+        values.append(value)
+    return values
+
+
 def one_value(column: Column, value: Any) -> np.ndarray:
     """One row's value of a field, in the field's dtype."""
     is_plain = type(value) is np.ndarray and value.dtype is column.dtype

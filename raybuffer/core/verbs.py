@@ -49,6 +49,14 @@ def resolve(result: Any) -> Any:
     return ray.get(result) if ray is not None and isinstance(result, ray.ObjectRef) else result
 
 
+def _outside_level() -> int:
+    """The `stacklevel` that makes the caller's warning name the user's own line."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("raybuffer."):
+        level, frame = level + 1, frame.f_back
+    return level
+
+
 class Verbs(ABC):
     """On a Buffer the verbs give values. On a Handle, those marked *ref* give a `ray.ObjectRef`."""
 
@@ -73,7 +81,7 @@ class Verbs(ABC):
         piece of trajectory, unless `stream` (a string or an integer) names one to continue.
         """
         timeout = checks.seconds("timeout", timeout)
-        return self._write(self._chunk(rows, priorities, stream), timeout, want_ids=True)
+        return self._store(rows, priorities, stream, timeout, want_ids=True)
 
     def sample(
         self,
@@ -177,7 +185,12 @@ class Verbs(ABC):
 
     def _append(self, rows: Any, *, stream: Any = None) -> Any:
         """As `store`, but the result is None."""
-        return self._write(self._chunk(rows, None, stream), None, want_ids=False)
+        return self._store(rows, None, stream, None, want_ids=False)
+
+    def _store(
+        self, rows: Any, priorities: Any, stream: Any, timeout: float | None, want_ids: bool
+    ) -> Any:
+        return self._write(self._chunk(rows, priorities, stream), timeout, want_ids)
 
     def _sample(
         self,
@@ -323,7 +336,7 @@ class Verbs(ABC):
                 warnings.warn(
                     f"store() got a piece shorter than {view}, and each call is a trajectory of "
                     f"its own. To continue one over calls, use writer() or pass stream=.",
-                    stacklevel=3,
+                    stacklevel=_outside_level(),
                 )
             chunk.flags[-1] |= CUT
         return chunk
@@ -341,7 +354,7 @@ class Verbs(ABC):
             return True
         warnings.warn(
             f"Priorities have no effect under {self._spec.sampler}. Use sampler=Prioritized().",
-            stacklevel=3,
+            stacklevel=_outside_level(),
         )
         return False
 

@@ -11,8 +11,6 @@ from raybuffer.core.field import MAX_DEPTH
 from raybuffer.core.spec import Spec
 from raybuffer.kinds._kind import Device, Kind, Storage
 
-STAGED_BYTES = 1 << 16
-
 
 class RingBuffer(Kind):
     """Batches of rows in, uniform samples out. The first `store` decides the fields."""
@@ -31,11 +29,7 @@ class RingBuffer(Kind):
                 f"{count:,} rows are more than the buffer_size of {self._capacity:,}. "
                 f"Nothing was stored."
             )
-        if self._served or not self._is_small(count):
-            return self.buffer._append(data_dict)
-        writer = self._local_writer()
-        writer.extend(data_dict)
-        return writer.cut()
+        return self.buffer._append(data_dict)
 
     def sample(self, n: int) -> Any:
         """A dict of `n` rows, uniform with replacement."""
@@ -47,12 +41,6 @@ class RingBuffer(Kind):
 
     def get_buffer_size(self) -> int:
         return self._capacity
-
-    def _is_small(self, count: int) -> bool:
-        """Whether staging these rows on the host costs less than a store of their own."""
-        layout = self.buffer._layout
-        on_host = layout is not None and not self.buffer._keeps_tensors
-        return on_host and count * layout.row_bytes <= STAGED_BYTES
 
 
 def _count_rows(rows: Any) -> int:
