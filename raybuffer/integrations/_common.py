@@ -22,7 +22,8 @@ def needs_extra(extra: str) -> Iterator[None]:
         yield
     except ImportError as error:
         raise MissingExtra(
-            f'This needs the "{extra}" extra: pip install "raybuffer[{extra}]" ({error}).',
+            f'This needs the "{extra}" extra ({error}). '
+            f'In a clone of raybuffer, run: pip install ".[{extra}]"',
             name=error.name,
         ) from error
 

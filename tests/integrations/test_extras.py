@@ -24,7 +24,7 @@ def hide(monkeypatch, library):
 def test_an_adapter_without_its_library_names_the_extra(monkeypatch, adapter, library, extra):
     hide(monkeypatch, library)
     monkeypatch.delitem(sys.modules, f"raybuffer.integrations.{adapter}", raising=False)
-    with pytest.raises(ImportError, match=rf"raybuffer\[{extra}\]") as caught:
+    with pytest.raises(ImportError, match=rf"pip install .\.\[{extra}\]") as caught:
         importlib.import_module(f"raybuffer.integrations.{adapter}")
     assert isinstance(caught.value, rb.Error)
 
@@ -33,5 +33,5 @@ def test_an_adapter_without_its_library_names_the_extra(monkeypatch, adapter, li
 def test_a_format_without_its_library_names_the_extra(monkeypatch, tmp_path, library, file):
     hide(monkeypatch, library)
     (tmp_path / file).touch()
-    with pytest.raises(ImportError, match=r"raybuffer\[offline\]"):
+    with pytest.raises(ImportError, match=r"pip install .\.\[offline\]"):
         load_dataset(tmp_path if library == "minari" else tmp_path / file)

@@ -195,7 +195,7 @@ def test_bad_calls_name_their_cause_and_change_nothing():
 def test_without_rllib_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray.rllib", None)
     monkeypatch.delitem(sys.modules, "raybuffer.integrations.rllib")
-    with pytest.raises(ImportError, match=r"raybuffer\[rllib\]"):
+    with pytest.raises(ImportError, match=r"pip install .\.\[rllib\]"):
         importlib.import_module("raybuffer.integrations.rllib")
 
 

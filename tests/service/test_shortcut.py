@@ -82,5 +82,6 @@ def test_a_seeded_buffer_keeps_its_draws_in_the_shard(pooled):
     replay = pooled(rb.Spec(4, seed=0))
     ray.get(replay.store(rows(0, 4)))
     for _ in range(20):
-        assert not is_direct(ref := replay.sample(1))
+        ref = replay.sample(1)
+        assert not is_direct(ref)
         ray.get(ref)
