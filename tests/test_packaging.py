@@ -28,7 +28,7 @@ def loaded_by(code):
 
 
 def test_importing_the_package_loads_nothing_heavy():
-    assert not {"ray", "torch", "numba", "gymnasium"} & loaded_by("import raybuffer")
+    assert not {"ray", "torch", "numba", "ml_dtypes"} & loaded_by("import raybuffer")
 
 
 def test_a_buffer_and_a_local_kind_need_no_ray():

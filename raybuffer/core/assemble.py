@@ -11,7 +11,7 @@ from raybuffer.core.batch import Batch
 from raybuffer.core.compression import EXPANDER, damaged
 from raybuffer.core.copying import IN_ORDER, gather_inline, gather_parts
 from raybuffer.core.device import DeviceSource
-from raybuffer.core.field import BFLOAT16, Key, Name, label
+from raybuffer.core.field import Key, Name, is_bfloat16, label
 from raybuffer.core.layout import Column, Layout
 from raybuffer.core.reads import Delivery
 from raybuffer.core.selection import Part, n_step_columns
@@ -46,12 +46,12 @@ class Assembler:
             (
                 c.key,
                 (*self._shape, *c.shape),
-                np.dtype(np.int16) if c.dtype == BFLOAT16 else c.dtype,
+                np.dtype(np.int16) if is_bfloat16(c.dtype) else c.dtype,
                 at,
             )
             for c, at in starts.items()
         ]
-        self._bfloats = [column.key for column in fixed if column.dtype == BFLOAT16]
+        self._bfloats = [column.key for column in fixed if is_bfloat16(column.dtype)]
         self._passes: list[Any] = [
             (from_last, *_kernel_tables(group, starts))
             for from_last in (False, True)

@@ -2,17 +2,19 @@
 
 import copy
 from collections.abc import Callable
-from functools import partial
-from typing import Any, Generic, TypeVar
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 import torch
-from tensordict import TensorDict
 
 from raybuffer.core.errors import Missing
 from raybuffer.core.field import Key, Name, label, nest, under
 from raybuffer.core.priorities import importance_weights
 from raybuffer.core.tensors import moved, usable_device
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
 
 Value = TypeVar("Value")
 
@@ -64,10 +66,10 @@ class Batch:
     # These are made on first use: for small rows they cost as much as copying the rows does.
 
     @_lazy
-    def data(self) -> TensorDict:
+    def data(self) -> "TensorDict":
         flat = {k[0]: v for k, v in self._fields.items() if len(k) == 1 and type(v) is not list}
         if len(flat) == len(self._fields):
-            return _unchecked(flat, self._shape, self._device)
+            return _unchecked()(flat, self._shape, self._device)
         return _tensordict(self._tensors(), self._shape, self._device)
 
     @_lazy
@@ -146,18 +148,20 @@ class Batch:
         return tensor if self._device is _CPU else moved(tensor, self._device)
 
 
-def _tensordict(fields: dict[str, Any], shape: torch.Size, device: torch.device) -> TensorDict:
+def _tensordict(fields: dict[str, Any], shape: torch.Size, device: torch.device) -> "TensorDict":
     entries = {
         name: _tensordict(value, shape, device) if type(value) is dict else value
         for name, value in fields.items()
         if type(value) is not list
     }
-    return _unchecked(entries, shape, device)
+    return _unchecked()(entries, shape, device)
 
 
-# The checks of the public constructor cost more than a small batch's rows do.
-_unchecked: Any = (
-    partial(TensorDict._new_unsafe, nested=False)
-    if hasattr(TensorDict, "_new_unsafe")
-    else TensorDict
-)
+@cache
+def _unchecked() -> Any:
+    """Makes a TensorDict. The public constructor's checks cost more than a small batch's rows."""
+    from tensordict import TensorDict  # only now: it takes seconds, and writers never need it
+
+    if hasattr(TensorDict, "_new_unsafe"):
+        return partial(TensorDict._new_unsafe, nested=False)
+    return TensorDict

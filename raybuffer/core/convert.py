@@ -10,7 +10,7 @@ import numpy as np
 
 from raybuffer.core.checks import shown
 from raybuffer.core.errors import SchemaError
-from raybuffer.core.field import BFLOAT16, Key, is_float, label
+from raybuffer.core.field import Key, dtype_named, is_bfloat16, is_float, label
 
 _largest = np.maximum.reduce
 _INFINITY = int(np.float64(np.inf).view(np.uint64))
@@ -42,7 +42,7 @@ def to_array(value: Any) -> np.ndarray:
                 "the values do not form one array. If their size varies from row to row, "
                 "declare that with None in the Field's shape"
             ) from error
-    if array.dtype.kind not in "biufc" and array.dtype != BFLOAT16:
+    if array.dtype.kind not in "biufc" and not is_bfloat16(array.dtype):
         raise ValueError(f"expected numbers, but got {shown(value)}")
     return array
 
@@ -51,7 +51,7 @@ def _without_tensors(value: Any, depth: int) -> Any:
     if is_tensor(value):
         torch = sys.modules["torch"]
         if value.dtype is torch.bfloat16:
-            return value.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
+            return value.detach().view(torch.int16).numpy(force=True).view(dtype_named("bfloat16"))
         return value.numpy(force=True)
     is_nested = isinstance(value, list | tuple) and value and not np.isscalar(value[0])
     if is_nested and depth < 32:
@@ -73,7 +73,7 @@ def cast(key: Key, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if array.dtype.kind == "f" == dtype.kind:
         with contextlib.suppress(FloatingPointError), np.errstate(all="ignore", over="raise"):
             return array.astype(dtype)
-    source = array.astype(np.float32) if array.dtype == BFLOAT16 else array
+    source = array.astype(np.float32) if is_bfloat16(array.dtype) else array
     with np.errstate(all="ignore"):
         if is_float(source.dtype) and is_float(dtype):
             result = source.astype(dtype)
@@ -92,7 +92,7 @@ def _cast_exactly(source: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.n
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", np.exceptions.ComplexWarning)
         result = source.astype(dtype)
-        wide = result.astype(np.float32) if dtype == BFLOAT16 else result
+        wide = result.astype(np.float32) if is_bfloat16(dtype) else result
         if source.dtype.kind in "fc" and dtype.kind == "c":
             return result, np.isfinite(result) | ~np.isfinite(source)
         # The comparison alone would round large integers, and the round trip alone would wrap.

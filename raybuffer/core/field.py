@@ -4,9 +4,9 @@ import math
 import numbers
 from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass
+from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from raybuffer.core import checks
@@ -23,10 +23,18 @@ MAX_FRAMES = 1024
 MAX_FIELD_BYTES = 2**31 - 2**24  # what one lz4 block holds
 ROLES = ("terminated", "truncated", "done")
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _OTHERS = ["bool", "float16", "float32", "float64", "complex64", "complex128"]
-DTYPES = {name: np.dtype(name) for name in _INTEGERS + _OTHERS} | {"bfloat16": BFLOAT16}
+DTYPES = (*_INTEGERS, *_OTHERS, "bfloat16")
+
+
+@cache
+def dtype_named(name: str) -> np.dtype:
+    if name == "bfloat16":
+        import ml_dtypes  # only now: it takes a second, which every shard's restart would wait for
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
 
 
 def dtype_of(dtype: Any) -> np.dtype:
@@ -42,11 +50,15 @@ def dtype_of(dtype: Any) -> np.dtype:
         name = "float32"
     if name not in DTYPES:
         raise ConfigError(f"dtype must be one of {', '.join(DTYPES)}, not {checks.shown(dtype)}.")
-    return DTYPES[name]
+    return dtype_named(name)
+
+
+def is_bfloat16(dtype: np.dtype) -> bool:
+    return dtype.type.__name__ == "bfloat16"
 
 
 def is_float(dtype: np.dtype) -> bool:
-    return dtype.kind == "f" or dtype == BFLOAT16
+    return dtype.kind == "f" or is_bfloat16(dtype)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 
 from raybuffer.core.checks import shown
 from raybuffer.core.errors import ConfigError
-from raybuffer.core.field import BFLOAT16
+from raybuffer.core.field import is_bfloat16
 
 
 @lru_cache
@@ -20,7 +20,7 @@ def as_tensor(array: np.ndarray) -> torch.Tensor:
     """Shares the array's memory where torch can, and copies it where that is read-only."""
     if not array.flags.writeable or any(s < 0 or s % array.itemsize for s in array.strides):
         array = array.copy()
-    if array.dtype == BFLOAT16:
+    if is_bfloat16(array.dtype):
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array.view(np.uint64) if array.dtype.char == "Q" else array)
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from raybuffer.core.compression import expand
-from raybuffer.core.field import BFLOAT16
+from raybuffer.core.field import is_bfloat16
 from raybuffer.core.layout import Column
 from raybuffer.core.storage import Source
 from raybuffer.core.tensors import as_tensor, torch_dtype
@@ -39,7 +39,7 @@ def owned(values: list[Any]) -> list[torch.Tensor]:
     """A copy of each value."""
     if values and isinstance(values[0], torch.Tensor):
         return [value.clone() for value in values]
-    convert = as_tensor if values and values[0].dtype == BFLOAT16 else torch.from_numpy
+    convert = as_tensor if values and is_bfloat16(values[0].dtype) else torch.from_numpy
     return [convert(value.copy()) for value in values]
 
 

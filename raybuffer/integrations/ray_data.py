@@ -12,7 +12,7 @@ import torch
 import raybuffer as rb
 from raybuffer.core import checks
 from raybuffer.core.convert import refusal, to_array
-from raybuffer.core.field import BFLOAT16, Key, Name, flatten, label
+from raybuffer.core.field import Key, Name, flatten, is_bfloat16, label
 from raybuffer.core.verbs import resolve
 from raybuffer.integrations._common import needs_extra, open_buffer
 from raybuffer.integrations._steps import Arrays, StepWriter, observation_pairs, require_room
@@ -125,7 +125,7 @@ def _table(batch: rb.Batch, fields: dict[Key, rb.Field]) -> pa.Table:
 
 def _numpy(tensor: torch.Tensor) -> np.ndarray:
     array = to_array(tensor)
-    return array.astype(np.float32) if array.dtype == BFLOAT16 else array
+    return array.astype(np.float32) if is_bfloat16(array.dtype) else array
 
 
 def _unpadded(values: Any, lengths: torch.Tensor, field: rb.Field) -> Iterator[torch.Tensor]:

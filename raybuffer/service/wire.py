@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raybuffer.core.field import DTYPES
+from raybuffer.core.field import dtype_named
 from raybuffer.core.layout import layout_from
 from raybuffer.core.packed import Chunk, Packed
 from raybuffer.core.reads import Delivery
@@ -140,7 +140,7 @@ def freeze(value: Any) -> Any:
 
 def thaw(value: Any) -> Any:
     if isinstance(value, list):
-        return np.frombuffer(value[2], DTYPES[value[0]]).reshape(value[1])
+        return np.frombuffer(value[2], dtype_named(value[0])).reshape(value[1])
     return tuple(map(thaw, value)) if isinstance(value, tuple) else value
 
 

@@ -147,7 +147,11 @@ class History:
     def dequeue(self, n):
         if not self.is_queue:
             return
-        waiting = list(self.model.samples())
+        waiting, view = list(self.model.samples()), self.spec.view
+        if isinstance(view, rb.Window) and not view.pad and n * view.length > self.spec.capacity:
+            with pytest.raises(rb.ConfigError, match="cannot fill"):
+                self.buffer.sample(n)
+            return
         if n > len(waiting):
             assert_not_ready(self.buffer, n)
             return

@@ -2,8 +2,6 @@
 
 import dataclasses
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -206,14 +204,3 @@ def test_errors_derive_from_one_base_and_from_the_standard_classes():
     for error in (*standard, rb.PlacementError, rb.CheckpointError, rb.DataLost):
         assert issubclass(error, rb.Error)
         assert issubclass(error, standard.get(error, Exception))
-
-
-def test_a_buffer_loads_no_ray_and_the_package_no_torch():
-    script = """
-import sys, raybuffer as rb
-assert not {"ray", "torch"} & set(sys.modules)
-buffer = rb.Buffer(rb.Spec(4))
-buffer.store({"x": [1]})
-assert buffer.sample(1)["x"].item() == 1 and "ray" not in sys.modules
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
