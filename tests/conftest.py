@@ -1,4 +1,4 @@
-"""One Ray for the whole run, and services that are cheap to ask for."""
+"""One Ray for all of a process's tests, and services that are cheap to ask for."""
 
 import pytest
 import ray

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import raybuffer as rb
-from raybuffer.service import peers
+from raybuffer.service import peers, reader
 from raybuffer.service.keeper import CAN_SHARE
 from tests.faults.kills import (
     eventually,
@@ -84,8 +84,8 @@ def test_a_queues_stores_and_reads_take_effect_once(serve, shards):
     kill_after_commit(replay, 0, calls=6)
     batches += [get(ref) for ref in [replay.sample(10) for _ in range(19)]]
     kill_after_commit(replay, shards - 1, calls=3)
-    with closing(replay.batches(10, timeout=PATIENCE)) as reader:
-        batches += itertools.islice(reader, 20)
+    with closing(replay.batches(10, timeout=PATIENCE)) as stream:
+        batches += itertools.islice(stream, 20)
 
     read = [pair for b in batches for pair in zip(numbers(b), b.ids.tolist(), strict=True)]
     assert (read if shards == 1 else sorted(read)) == list(enumerate(ids))
@@ -142,10 +142,12 @@ def test_reads_that_went_on_without_a_shard_do_not_hold_it_up_once_it_is_back(se
     assert get(replay.stats()).sampled == 60
 
 
-def test_a_tiny_ring_under_heavy_writes_gives_no_torn_row_through_shared_memory(pooled):
+def test_a_tiny_ring_under_heavy_writes_gives_no_torn_row_through_shared_memory(pooled, monkeypatch):
+    monkeypatch.setattr(reader, "_BLOCKS_BY_CALL", 0)  # or it would soon give up on the mapping
     words = 1 << 15  # a row takes long enough to copy that a write often lands on it meanwhile
     replay = pooled(rb.Spec(8, schema(words)))
     stores, mapped, written = [replay.store(rows(range(8), words))], 0, 8
+    overtaken = False
     deadline = time.monotonic() + PATIENCE
     with closing(replay.batches(8, timeout=PATIENCE)) as batches:
         while mapped < 600:
@@ -154,5 +156,7 @@ def test_a_tiny_ring_under_heavy_writes_gives_no_torn_row_through_shared_memory(
             written += 2
             for batch in itertools.islice(batches, 2):
                 mapped += batches._block.is_mapped
+                overtaken |= batches._block.casualties > 0
                 assert numbers(batch) == (batch.ids - get(stores[0])[0]).tolist()
     get(stores)
+    assert overtaken
