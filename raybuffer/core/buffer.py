@@ -135,8 +135,11 @@ class Buffer(Verbs):
         try:
             return super()._fit(rows, axes, check)
         except Error:
-            self._ring.state.rejected_writes += 1
+            self._count_refusal()
             raise
+
+    def _count_refusal(self) -> None:
+        self._ring.state.rejected_writes += 1
 
     def _store(
         self, rows: Any, priorities: Any, stream: Any, timeout: float | None, want_ids: bool

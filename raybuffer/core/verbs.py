@@ -266,6 +266,9 @@ class Verbs(ABC):
         """Takes this layout, unless another writer was first with its own."""
 
     @abstractmethod
+    def _count_refusal(self) -> None: ...
+
+    @abstractmethod
     def _write(self, chunk: Chunk, timeout: float | None, want_ids: bool) -> Any: ...
 
     @abstractmethod
@@ -329,7 +332,7 @@ class Verbs(ABC):
         if given is not None and not self._takes_priorities():
             given = None
         chunk = encode(layout, values, keys, np.zeros(n, np.int32), given)
-        check_max_bytes(self._spec, self._shards, chunk)
+        self._check_max_bytes(chunk)
         if stream is None and n:
             view = self._spec.view
             if n < span(view) and not (serves_tails(view) and chunk.flags[-1] & ENDED):
@@ -340,6 +343,13 @@ class Verbs(ABC):
                 )
             chunk.flags[-1] |= CUT
         return chunk
+
+    def _check_max_bytes(self, chunk: Chunk) -> None:
+        try:
+            check_max_bytes(self._spec, self._shards, chunk)
+        except SchemaError:
+            self._count_refusal()
+            raise
 
     def _stream_key(self, stream: Any) -> np.ndarray:
         """Named streams have negative keys, and writers' streams positive ones."""

@@ -14,7 +14,7 @@ from raybuffer.core.errors import Closed, ConfigError, SchemaError
 from raybuffer.core.field import label
 from raybuffer.core.layout import Layout
 from raybuffer.core.packed import Chunk
-from raybuffer.core.ring import check_max_bytes, row_budget
+from raybuffer.core.ring import row_budget
 from raybuffer.core.spec import Queue, Spec, serves_tails, span
 from raybuffer.core.stage import Stage, largest_row
 from raybuffer.core.validate import many_values
@@ -184,10 +184,12 @@ class Writer:
                 stage = self._stage = Stage(layout, self._chunk_rows(layout), budget)
             self._ready = 0 if self._sink.may_refuse else min(allowed, stage.room)
         if is_risky or len(lanes) > self._ready:
+            self._ready = (
+                0  # first, since the sink expects no staged rows even if these are refused
+            )
             chunk = encode(layout, values, self._keys, lanes, given)
-            check_max_bytes(spec, self._shards, chunk)
+            self._buffer._check_max_bytes(chunk)
             self._dispatch(chunk)
-            self._ready = 0
             return
         self._sink.expect()
         stage.put_many(values, lanes, given)

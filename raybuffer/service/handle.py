@@ -146,8 +146,11 @@ class Handle(Verbs):
         try:
             return super()._fit(rows, axes, check)
         except SchemaError:
-            self._link.count(rejected=1)
+            self._count_refusal()
             raise
+
+    def _count_refusal(self) -> None:
+        self._link.count(rejected=1)
 
     def _write(self, chunk: Chunk, timeout: float | None, want_ids: bool) -> Any:
         link = self._link

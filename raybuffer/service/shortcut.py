@@ -1,11 +1,12 @@
 """`sample` without a call, for a handle on its shard's own machine.
 
-A call to an actor costs twenty times what drawing small rows does. Where the shard has nothing to
-decide, the handle draws from the shard's memory itself and puts the batch in the object store.
-Whenever it is in any doubt, it makes the call after all.
+Where the shard has nothing to decide, the handle draws from the shard's memory itself and puts the
+rows in the object store, which is quicker than a call and costs the shard nothing. Whenever it is
+in any doubt, it makes the call after all.
 """
 
 import contextlib
+import threading
 import time
 from concurrent.futures import Future
 from typing import Any
@@ -37,13 +38,16 @@ def announce(ring: Ring) -> None:
     """The shard's part: says which rows are committed, and that it is alive."""
     if ring.layout is not None:
         header = ring.table.header
-        header[TAIL], header[BEAT] = ring.state.tail, time.monotonic_ns()
+        header[BEAT] = time.monotonic_ns()
+        # Read in the other order, so that a torn pair spans too many rows and never too few.
         publish(header, HEAD, ring.state.head)
+        publish(header, TAIL, ring.state.tail)
 
 
 class Shortcut:
     def __init__(self, actor: Any) -> None:
         self._actor, self._rng = actor, generator(None)
+        self._rng_lock = threading.Lock()
         self._mapping: Mapping | None = None
         self._calls, self._ask_at = 0, 0.0
 
@@ -54,7 +58,7 @@ class Shortcut:
             self._ask()
             return None
         header, source = mapping.header, mapping.source
-        head, tail = observe(header, HEAD), observe(header, TAIL)
+        tail, head = observe(header, TAIL), observe(header, HEAD)
         is_stale = abs(time.monotonic_ns() - header.item(BEAT)) > _STALE_NANOSECONDS
         if is_stale or mapping.floor() == EVERYTHING:
             self._mapping = None
@@ -64,7 +68,8 @@ class Shortcut:
             return None
         if n * source.layout.row_bytes > MOST_BYTES:
             return None
-        rows = draw_uniform(self._rng, tail % slots, size, slots, n, size, None, 0, True)
+        with self._rng_lock:
+            rows = draw_uniform(self._rng, tail % slots, size, slots, n, size, None, 0, True)
         ids, packed = mapping.ids[rows], source.pack(rows)
         overwritten = observe(header, FLOOR_POSITION) - tail
         if overwritten > 0 and ((rows.astype(np.int64) - tail) % slots).min() < overwritten:

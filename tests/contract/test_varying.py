@@ -162,6 +162,17 @@ def test_a_row_larger_than_max_bytes_is_refused_and_evicts_nothing(make):
     with pytest.raises(rb.Error, match="max_bytes"):
         buffer.store({"obs": [2, 3], "blob": [np.zeros(n, np.uint8) for n in (10, 10_001)]})
     assert held(buffer) == [1]
+    assert buffer.stats().rejected_writes == 1
+
+
+def test_steps_after_a_refused_one_arrive_without_a_flush(make):
+    buffer = make(100, BLOBS, max_bytes=10_000)
+    with buffer.writer() as writer:
+        with pytest.raises(rb.Error, match="max_bytes"):
+            writer.add({"obs": 1, "blob": np.zeros(10_001, np.uint8)})
+        writer.add({"obs": 2, "blob": np.zeros(10, np.uint8)})
+        assert buffer.sample(1)["obs"].tolist() == [2]
+    assert buffer.stats().rejected_writes == 1
 
 
 def test_a_step_larger_than_max_bytes_does_not_take_its_chunk_with_it(make):

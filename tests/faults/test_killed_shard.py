@@ -142,7 +142,9 @@ def test_reads_that_went_on_without_a_shard_do_not_hold_it_up_once_it_is_back(se
     assert get(replay.stats()).sampled == 60
 
 
-def test_a_tiny_ring_under_heavy_writes_gives_no_torn_row_through_shared_memory(pooled, monkeypatch):
+def test_a_tiny_ring_under_heavy_writes_gives_no_torn_row_through_shared_memory(
+    pooled, monkeypatch
+):
     monkeypatch.setattr(reader, "_BLOCKS_BY_CALL", 0)  # or it would soon give up on the mapping
     words = 1 << 15  # a row takes long enough to copy that a write often lands on it meanwhile
     replay = pooled(rb.Spec(8, schema(words)))
