@@ -44,13 +44,26 @@ def serve(ray_session):
         handle.shutdown()
 
 
-@pytest.fixture(scope="session")
-def _idle_services(ray_session):
-    return {}
+_IDLE = {}  # services, by their shards and storage
+
+
+def _end_idle(storage):
+    for key in [key for key in _IDLE if isinstance(key[1], storage)]:
+        for handle in _IDLE.pop(key):
+            Handle(handle._recipe, handle._link.actors, handle._spec).shutdown()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    """An idle actor takes over 1% of a core, so those that will not be used again are ended."""
+    result = yield
+    if nextitem is not None:
+        _end_idle(rb.Disk if nextitem.path.parent == item.path.parent else object)
+    return result
 
 
 @pytest.fixture
-def pooled(_idle_services):
+def pooled(ray_session):
     """Gives empty services in milliseconds, by resetting running ones.
 
     With `reuse=True`, the services that this test was given earlier may be reset for it.
@@ -63,13 +76,13 @@ def pooled(_idle_services):
             for reader in list(handle._link.readers):
                 reader.close()
             handle._link.is_closed = True  # so that nothing it left behind reaches the next test
-            _idle_services.setdefault(key, []).append(handle)
+            _IDLE.setdefault(key, []).append(handle)
 
     def take(spec, shards=1, restore=None, reuse=False):
         if reuse:
             give_back()
         key = shards, spec.storage
-        idle = _idle_services.get(key)
+        idle = _IDLE.get(key)
         old = (
             idle.pop()
             if idle

@@ -160,9 +160,9 @@ def share(rows=20_000, windows=7):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=["learning", "share"], help="default: both")
-    parser.add_argument("--n-step", type=int, nargs=2, default=(2, 5), metavar=("LOW", "HIGH"))
+    parser.add_argument("--n-step", type=int, nargs="+", default=[1], help="N, or LOW HIGH")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=16_000, help="environment steps in each run")
+    parser.add_argument("--steps", type=int, default=8_000, help="environment steps in each run")
     parser.add_argument("--json", type=Path, help="also write the results here")
     args = parser.parse_args()
     results = {"machine": machine(), "ray": ray.__version__, "n_step": args.n_step}
@@ -170,7 +170,8 @@ def main():
     if args.part != "learning":
         results["share"] = share()
     if args.part != "share":
-        results["learning"] = learning(tuple(args.n_step), args.seeds, args.steps)
+        n_step = tuple(args.n_step) if len(args.n_step) > 1 else args.n_step[0]
+        results["learning"] = learning(n_step, args.seeds, args.steps)
     if args.json:
         args.json.write_text(json.dumps(results, indent=1))
 
