@@ -25,6 +25,8 @@ from raybuffer.service import private_ray
 OURS = "raybuffer.integrations.rllib.EpisodeReplayBuffer"
 UNIFORM = {"capacity": 50_000}
 PRIORITIZED = UNIFORM | {"alpha": 0.6, "beta": 0.4}
+THEIRS_UNIFORM = UNIFORM | {"type": "EpisodeReplayBuffer"}
+OURS_UNIFORM = UNIFORM | {"type": OURS}
 THEIRS_PRIORITIZED = PRIORITIZED | {"type": "PrioritizedEpisodeReplayBuffer"}
 OURS_PRIORITIZED = PRIORITIZED | {"type": OURS}
 
@@ -62,8 +64,11 @@ def learn(buffer, n_step, seed, steps, every):
     return {"seed": seed, "curve": curve, "cpu_seconds": time.process_time() - start}
 
 
-def learning(n_step, seeds, steps, every=1_000):
-    buffers = {"raybuffer": OURS_PRIORITIZED, "RLlib": THEIRS_PRIORITIZED}
+def learning(n_step, is_uniform, seeds, steps, every=1_000):
+    buffers = {
+        "raybuffer": OURS_UNIFORM if is_uniform else OURS_PRIORITIZED,
+        "RLlib": THEIRS_UNIFORM if is_uniform else THEIRS_PRIORITIZED,
+    }
     runs = {name: [] for name in buffers}
     for seed in range(seeds):
         for name, buffer in buffers.items():
@@ -137,8 +142,8 @@ def share(rows=20_000, windows=7):
         "raybuffer, prioritized, custom connector": dqn(OURS_PRIORITIZED).learners(
             learner_connector=lambda *_: Idle()
         ),
-        "RLlib, uniform": dqn(UNIFORM | {"type": "EpisodeReplayBuffer"}),
-        "raybuffer, uniform": dqn(UNIFORM | {"type": OURS}),
+        "RLlib, uniform": dqn(THEIRS_UNIFORM),
+        "raybuffer, uniform": dqn(OURS_UNIFORM),
     }
     clocked = {name: Clocked(config, episodes) for name, config in configs.items()}
     # They take turns, so that drift harms all of them alike.
@@ -161,6 +166,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=["learning", "share"], help="default: both")
     parser.add_argument("--n-step", type=int, nargs="+", default=[1], help="N, or LOW HIGH")
+    parser.add_argument("--uniform", action="store_true", help="learn without priorities")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=8_000, help="environment steps in each run")
     parser.add_argument("--json", type=Path, help="also write the results here")
@@ -171,7 +177,7 @@ def main():
         results["share"] = share()
     if args.part != "share":
         n_step = tuple(args.n_step) if len(args.n_step) > 1 else args.n_step[0]
-        results["learning"] = learning(n_step, args.seeds, args.steps)
+        results["learning"] = learning(n_step, args.uniform, args.seeds, args.steps)
     if args.json:
         args.json.write_text(json.dumps(results, indent=1))
 
