@@ -17,6 +17,8 @@ from raybuffer.core import checks
 
 PERCENTILES = (50, 90, 99)
 STALL_SECONDS = 60
+# By then a reader has mapped the shards and its updates have arrived, so every kernel is compiled.
+WARM_BATCHES = 16
 
 
 def _count(flag: str, default: int, least: int, most: int, meaning: str) -> Any:
@@ -92,7 +94,7 @@ def _run(
                 w.write.remote(replay, schema, chunk, n) for n, w in enumerate(loads[:writers])
             ]
             ray.get(started + [reader.read.remote(replay, batch) for reader in loads[writers:]])
-            _warm_up(replay, loads)
+            _warm_up(replay, loads, [1] * writers + [WARM_BATCHES] * readers)
         _take(loads)
         _pass(seconds)
         taken = _take(loads)
@@ -108,16 +110,22 @@ def _take(loads: list[Any]) -> list[tuple[Tally, float]]:
     return ray.get([load.take.remote() for load in loads])
 
 
-def _warm_up(replay: "rb.Handle", loads: list[Any]) -> None:
-    """Waits until every process has finished a call, for as long as the buffer keeps filling."""
-    waiting, most, deadline = loads, -1, 0.0
-    while waiting := [w for w, (t, _) in zip(waiting, _take(waiting), strict=True) if not t.rows]:
-        if (size := len(replay)) > most:
-            most, deadline = size, time.monotonic() + STALL_SECONDS
+def _warm_up(replay: "rb.Handle", loads: list[Any], calls: list[int]) -> None:
+    """Waits until rows are stored and each process has finished its calls, or nothing moves."""
+    seen, deadline = None, 0.0
+    while True:
+        taken = zip(calls, _take(loads), strict=True)
+        calls = [max(left - tally.buckets.total(), 0) for left, (tally, _) in taken]
+        size = len(replay)
+        if size and not any(calls):
+            return
+        if (size, calls) != seen:
+            seen, deadline = (size, calls), time.monotonic() + STALL_SECONDS
         if time.monotonic() > deadline:
             raise rb.NotReady(
-                f"{len(waiting)} of the processes finished no call in {STALL_SECONDS} s, with "
-                f"{size:,} rows stored. Can the buffer hold a whole --batch and a whole --chunk?"
+                f"{sum(map(bool, calls))} of the processes finished no call in {STALL_SECONDS} s, "
+                f"with {size:,} rows stored. "
+                f"Can the buffer hold a whole --batch and a whole --chunk?"
             )
         time.sleep(0.1)
 
