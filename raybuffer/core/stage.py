@@ -10,6 +10,7 @@ from raybuffer.core.encode import encode
 from raybuffer.core.errors import SchemaError
 from raybuffer.core.layout import ALIGNMENT, Layout, inline_view
 from raybuffer.core.packed import CUT, Chunk
+from raybuffer.core.small_rows import packer
 from raybuffer.core.validate import leaves, one_value, plain_values
 
 _ndarray = np.ndarray
@@ -34,6 +35,7 @@ class Stage:
         self.cut = np.zeros(room, bool)
         self.priorities = np.full(room, np.nan)
         self.has_priorities = False
+        self._packer = self._pack = packer(layout, self._records)
         self._names = [key[0] for key in layout.fields] if layout.is_flat else []
         self._plan: list[Any] = [
             (target, column.dtype, column.shape, *_scalars(column.dtype, column.shape), column)
@@ -44,6 +46,11 @@ class Stage:
     # reason, to the general way: when they give False, nothing was staged.
 
     def put_one(self, row: Any) -> bool:
+        if pack := self._pack:
+            if pack(row, self.count):
+                self.count += 1
+                return True
+            self._pack = None  # until the next chunk, since the next rows will be like this one
         try:
             is_flat = type(row) is dict and len(row) == len(self._names) > 0
             values = [row[name] for name in self._names] if is_flat else leaves(self.layout, row)
@@ -108,7 +115,7 @@ class Stage:
     def take(self, keys: np.ndarray, travels: bool) -> Chunk:
         """Empties the stage. The chunk shares its memory, so send it before the next put."""
         rows, self.count, self.varying_bytes = self.count, 0, 0
-        priorities = None
+        self._pack, priorities = self._packer, None
         if self.has_priorities:
             priorities, self.has_priorities = self.priorities[:rows].copy(), False
             self.priorities[:rows] = np.nan

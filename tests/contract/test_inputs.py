@@ -217,6 +217,36 @@ def test_a_value_that_would_change_is_refused(make, path):
     assert len(buffer) == 0
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_writers_later_steps_are_converted_or_refused_as_its_first_is(dtype):
+    """Later steps take quicker ways in, which must not differ from the general one."""
+    values = [case[0] for case in ACCEPTED + REFUSED]
+    values += [-0.0, 3.4028235e38, 3.4028236e38, 2**31, -(2**31), np.int64(2**31), np.int32(-7)]
+    values += [np.True_, np.uint8(200), np.float32(np.nan), np.zeros(1), np.array(1, "f4")]
+    schema = {"x": rb.Field((), dtype), "pair": rb.Field((2,), "int16")}
+    good = {"x": np.zeros((), schema["x"].dtype)[()], "pair": np.array([1, 2], np.int16)}
+
+    def outcome(row, earlier):
+        buffer = rb.Buffer(rb.Spec(8, schema=schema))
+        with buffer.writer() as writer:
+            for _ in range(earlier):
+                writer.add(good)
+            try:
+                writer.add(row)
+            except rb.SchemaError as error:
+                return str(error), len(buffer) - earlier
+        stored = buffer.get(buffer.ids()[earlier:])
+        return [stored[name].contiguous().view(torch.uint8).tolist() for name in schema]
+
+    rows = [good | {"x": value} for value in values]
+    rows += [
+        good | {"pair": pair} for pair in (np.ones(2), np.ones((1, 2), "i2"), np.ones(3, "i2"))
+    ]
+    rows += [good | {"extra": 1}, {"x": good["x"]}, {"x": good["x"], "other": good["pair"]}]
+    for row in rows:
+        assert outcome(row, earlier=2) == outcome(row, earlier=0), row
+
+
 def arm_rows(value, n=2):
     return {"obs": {"arm": np.full((n, 3), value, np.float32)}, "reward": np.full(n, value, "f4")}
 
