@@ -112,19 +112,21 @@ def _take(loads: list[Any]) -> list[tuple[Tally, float]]:
 
 def _warm_up(replay: "rb.Handle", loads: list[Any], calls: list[int]) -> None:
     """Waits until rows are stored and each process has finished its calls, or nothing moves."""
+    import ray
+
     seen, deadline = None, 0.0
     while True:
         taken = zip(calls, _take(loads), strict=True)
         calls = [max(left - tally.buckets.total(), 0) for left, (tally, _) in taken]
-        size = len(replay)
-        if size and not any(calls):
+        stats = ray.get(replay.stats())
+        if stats.stored and not any(calls):  # not its size, since readers may keep a queue empty
             return
-        if (size, calls) != seen:
-            seen, deadline = (size, calls), time.monotonic() + STALL_SECONDS
+        if (stats.size, calls) != seen:
+            seen, deadline = (stats.size, calls), time.monotonic() + STALL_SECONDS
         if time.monotonic() > deadline:
             raise rb.NotReady(
                 f"{sum(map(bool, calls))} of the processes finished no call in {STALL_SECONDS} s, "
-                f"with {size:,} rows stored. "
+                f"with {stats.size:,} rows stored. "
                 f"Can the buffer hold a whole --batch and a whole --chunk?"
             )
         time.sleep(0.1)

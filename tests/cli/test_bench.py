@@ -3,8 +3,10 @@ import json
 from pathlib import Path
 
 import pytest
+import ray
 
 import raybuffer as rb
+from raybuffer.cli.bench import _warm_up
 from raybuffer.cli.load import Tally
 from raybuffer.cli.synthetic import DEFAULT_SCHEMA, loop_of_steps
 
@@ -21,6 +23,17 @@ def test_bench_measures_the_ratio_that_the_config_enforces(ray_session, run, con
     assert results["sampled"]["rate"] / results["written"]["rate"] == pytest.approx(4, rel=0.5)
     for side in results.values():
         assert 0 < side["latency_seconds"]["p50"] <= side["latency_seconds"]["p99"]
+
+
+def test_warming_up_ends_though_readers_have_emptied_the_queue(pooled, monkeypatch):
+    monkeypatch.setattr("raybuffer.cli.bench.STALL_SECONDS", 0.5)
+    replay = pooled(rb.Spec(8, sampler=rb.Queue()))
+    with pytest.raises(rb.NotReady, match="0 rows stored"):
+        _warm_up(replay, [], [])
+    replay.store({"x": [1, 2]})
+    assert len(ray.get(replay.sample(2))) == 2
+    assert len(replay) == 0
+    _warm_up(replay, [], [])
 
 
 def test_percentiles_are_within_one_percent():
