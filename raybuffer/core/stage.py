@@ -115,7 +115,8 @@ class Stage:
     def take(self, keys: np.ndarray, travels: bool) -> Chunk:
         """Empties the stage. The chunk shares its memory, so send it before the next put."""
         rows, self.count, self.varying_bytes = self.count, 0, 0
-        self._pack, priorities = self._packer, None
+        self._pack = self._packer
+        priorities = None
         if self.has_priorities:
             priorities, self.has_priorities = self.priorities[:rows].copy(), False
             self.priorities[:rows] = np.nan
