@@ -1,0 +1,64 @@
+"""Checkpoints that a release wrote still open, whole."""
+
+import numpy as np
+import pytest
+import ray
+
+import raybuffer as rb
+from raybuffer.core.checkpoint.manifest import VERSION
+from tests.formats import contents
+from tests.formats.releases import FIXTURES, RELEASES
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_a_checkpoint_of_each_version_opens_whole(version):
+    """Each holds steps 0 to 11 in a capacity of 10, and step t has priority t."""
+    buffer = rb.Buffer.load(FIXTURES / f"checkpoint-v{version}")
+
+    contents.assert_holds_windows(buffer)
+    assert buffer.sample(8).ids.tolist() == [4, 7, 8, 8, 7, 7, 2, 9]  # as the saved buffer did
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=str)
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_sharded_checkpoint_keeps_its_rows_trajectories_and_priorities(release, shards, pooled):
+    """It holds four trajectories of six steps, from step 1 on, and step t has priority t."""
+    replay = pooled(contents.SHARDED, shards, restore=release.folder / "sharded")
+
+    ids = ray.get(replay.ids())
+    rows = ray.get(replay.get(ids))
+    numbers = rows["info/step"].tolist()
+    contents.assert_holds_steps(rows, numbers)
+    assert sorted(numbers) == list(range(1, 25))
+    if shards == 2:
+        assert (ids.tolist(), numbers) == (release.drawn["sharded"], release.drawn["sharded steps"])
+    starts = [t for t in range(1, 25) if (t - 1) % 6 < 4]
+    windows = ray.get(next(iter(replay.epochs(100))))["info/step"].tolist()
+    assert sorted(windows) == [[t, t + 1, t + 2] for t in starts]
+    batch = ray.get(replay.sample(50))
+    expected = batch["info/step"][:, 0] / sum(starts)
+    assert batch.probabilities.tolist() == pytest.approx(expected.tolist())
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=str)
+def test_a_queues_checkpoint_gives_the_rows_that_were_still_unread(release):
+    queue = rb.Buffer.load(release.folder / "queue")
+
+    assert queue.spec == contents.QUEUE
+    assert (queue.stats().stored, queue.stats().sampled) == (12, 5)
+    rows = queue.sample(7)
+    contents.assert_holds_steps(rows, range(5, 12))
+    assert rows.ids.tolist() == release.drawn["queue"] and len(queue) == 0
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=str)
+def test_a_compressed_checkpoint_gives_its_frames_bit_for_bit(release):
+    buffer = rb.Buffer.load(release.folder / "compressed")
+
+    assert buffer.spec == contents.PIXELS
+    assert buffer.ids().tolist() == release.drawn["compressed"]
+    rows, written = buffer.get(buffer.ids()), list(map(contents.pixel_step, range(4, 24)))
+    for name in contents.PIXELS.schema:
+        assert np.array_equal(rows[name], [step[name] for step in written])
+    returns = next(iter(buffer.epochs(20)))["reward"].tolist()
+    assert returns[8:11] == [12 + 13 / 2 + 14 / 4, 13 + 14 / 2, 14]  # the episode ends at step 14
