@@ -1,7 +1,7 @@
 """The commands that need no cluster: plan, inspect and import."""
 
 import dataclasses
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
 import click
 from rich.table import Table
@@ -70,7 +70,9 @@ def inspect(directory: str, verify: bool, as_json: bool) -> None:
                     pass  # reading a chunk checks it
     facts = {
         "path": str(manifest.path),
-        "created": datetime.fromtimestamp(manifest.created, UTC).isoformat(timespec="seconds"),
+        "created": datetime.fromtimestamp(manifest.created, timezone.utc).isoformat(
+            timespec="seconds"
+        ),
         "version": manifest.version,
         "rows": manifest.rows,
         "bytes": manifest.bytes,

@@ -1,9 +1,10 @@
 """The endless iterator that `batches()` gives."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
+from typing_extensions import Self
 
 from raybuffer.core.batch import Batch
 from raybuffer.core.tensors import usable_device

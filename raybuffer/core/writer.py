@@ -4,9 +4,10 @@ import math
 import secrets
 import threading
 import warnings
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
+from typing_extensions import Self
 
 from raybuffer.core.convert import to_mask, to_priorities
 from raybuffer.core.encode import encode

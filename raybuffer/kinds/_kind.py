@@ -2,9 +2,10 @@
 
 import uuid
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
+from typing_extensions import Self
 
 from raybuffer.core import checks
 from raybuffer.core.buffer import Buffer

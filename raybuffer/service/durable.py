@@ -26,7 +26,7 @@ from raybuffer.core.storage import TOKEN
 from raybuffer.core.table import State
 from raybuffer.service.inbox import Inbox
 from raybuffer.service.journal import Journal
-from raybuffer.service.keeper import CAN_SHARE, OpenFile
+from raybuffer.service.keeper import CAN_SHARE, OpenFile, memory_file
 from raybuffer.service.recipe import Recipe, find_actor
 from raybuffer.service.wire import Ticket
 
@@ -234,4 +234,4 @@ class Durable:
 def _memory_file(name: str) -> Any:
     if not CAN_SHARE:
         return tempfile.TemporaryFile(buffering=0)
-    return open(os.memfd_create(f"raybuffer-{name}"), "r+b", buffering=0)
+    return memory_file(name)

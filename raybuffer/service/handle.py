@@ -2,12 +2,13 @@
 
 import secrets
 import threading
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import ray
 import torch
 from ray import cloudpickle
+from typing_extensions import Self
 
 from raybuffer.core import checks
 from raybuffer.core.batches import Batches

@@ -52,7 +52,7 @@ class Client:
         """As `reach`, but gives up on calls that the client no longer speaks of."""
         began, arrived = time.monotonic(), self.arrived
         while max(self.arrived, self.waived) < number:
-            with contextlib.suppress(TimeoutError):
+            with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self.reach(number), REMIND_SECONDS)
             if self.arrived > arrived:
                 began, arrived = time.monotonic(), self.arrived

@@ -4,13 +4,22 @@ The memory is files without names. They last exactly as long as some process has
 they survive `kill -9` of the shard, and nothing can leak once both actors are gone.
 """
 
+import ctypes
 import os
 import sys
 from typing import Any, NamedTuple
 
 from raybuffer.service.recipe import Recipe
 
-CAN_SHARE = sys.platform == "linux" and hasattr(os, "memfd_create")
+CAN_SHARE = sys.platform == "linux"
+
+
+def memory_file(name: str) -> Any:
+    """Asks the C library, since conda-forge's Python is built without `os.memfd_create`."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(f"raybuffer-{name}".encode(), 1)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return open(descriptor, "r+b", buffering=0)
 
 
 class OpenFile(NamedTuple):

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 import raybuffer as rb
-from raybuffer.service.keeper import Keeper, OpenFile
+from raybuffer.service.keeper import Keeper, OpenFile, memory_file
 
 SOURCE = str(Path(rb.__file__).parent)
 
@@ -36,7 +36,7 @@ class Host:
         with contextlib.ExitStack() as stack:
             files = {}
             for name, (size, content) in image.files.items() if image else ():
-                file = stack.enter_context(open(os.memfd_create(name), "r+b", buffering=0))
+                file = stack.enter_context(memory_file(name))
                 file.write(content)
                 file.truncate(size)
                 files[name] = OpenFile.of(file)
