@@ -186,7 +186,14 @@ def _readings(replay: "rb.Handle", every: float) -> Iterator[rb.Stats]:
 
 
 def _as_data(name: str, now: rb.Stats | None) -> dict[str, Any]:
-    return {"name": name} | (dataclasses.asdict(now) | {"restarts": now.restarts} if now else {})
+    if now is None:
+        return {"name": name}
+    return {
+        "name": name,
+        **dataclasses.asdict(now),
+        "restarts": now.restarts,
+        "notices": now.notices,
+    }
 
 
 def _tables(name: str, now: rb.Stats) -> Group:
@@ -208,4 +215,5 @@ def _tables(name: str, now: rb.Stats) -> Group:
         for index, shard in enumerate(now.shards)
     ]
     header = ("SHARD", "ROWS", "NODE", "PID", "RESTARTS")
-    return Group(display.table(totals), "", display.table(shards, header))
+    notices = [f"\n{plain(notice)}" for notice in now.notices]
+    return Group(display.table(totals), "", display.table(shards, header), *notices)

@@ -11,6 +11,9 @@ class ShardStats:
     pid: int | None
     node_id: str | None
     restarts: int
+    survives_crash: bool = False  # whether its rows would outlive its process
+    shares_memory: bool = False  # whether every reader that tried could map its rows
+    notices: tuple[str, ...] = ()  # for each of those that is off, the cause and the remedy
 
 
 @dataclass(frozen=True)
@@ -35,3 +38,8 @@ class Stats:
     @property
     def restarts(self) -> int:
         return sum(shard.restarts for shard in self.shards)
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        """The shards' notices, each once."""
+        return tuple(dict.fromkeys(notice for shard in self.shards for notice in shard.notices))

@@ -26,8 +26,10 @@ from raybuffer.core.storage import TOKEN
 from raybuffer.core.table import State
 from raybuffer.service.inbox import Inbox
 from raybuffer.service.journal import Journal
-from raybuffer.service.keeper import CAN_SHARE, OpenFile, memory_file
-from raybuffer.service.recipe import Recipe, find_actor
+from raybuffer.service.keeper import Keeper
+from raybuffer.service.memory_files import memory_file, why_unavailable
+from raybuffer.service.notices import no_crash_survival
+from raybuffer.service.recipe import Recipe
 from raybuffer.service.wire import Ticket
 
 logger = logging.getLogger("raybuffer")
@@ -41,27 +43,29 @@ class Durable:
 
     def __init__(self, recipe: Recipe, index: int, is_restart: bool) -> None:
         self._recipe, self._index = recipe, index
-        self._keeper = find_actor(recipe.keeper_name(index))
+        self.keeper = Keeper(recipe, index)
         self.inbox = Inbox()
         self.restarts = 0
         self.loss: tuple[float, str] | None = None  # when, and what
         self.told: set[int] = set()  # the handles that have heard of it
         self.has_just_lost = False
         self._generation = self._era = 0
-        self.files = self._kept_files() if is_restart else {}
+        kept = self.keeper.take_over()
+        self.files = kept if is_restart else {}  # a first start that was cut short took no rows
         for name in _JOURNALS:
             self.files.setdefault(name, _memory_file(name))
         self._journal = Journal((self.files[_JOURNALS[0]], self.files[_JOURNALS[1]]))
         if entries := self._journal.read():
             self._recover(entries)
         elif is_restart:
-            self.restarts = int(recipe.noted(f"restarts/{index}") or 0) + 1
+            self.restarts = int(recipe.noted(index, "restarts") or 0) + 1
             self._start_after_loss(recipe.spec)
         elif recipe.restore is not None:
             self.restore(recipe.restore, recipe.spec)
         else:
             self.start(recipe.spec, None)
-        recipe.note(f"restarts/{index}", str(self.restarts))
+        self.keeper.hold(self.files)
+        recipe.note(index, "restarts", str(self.restarts))
 
     def commit(self, ticket: Ticket | None = None, receipt: Any = None) -> None:
         if ticket is not None:
@@ -99,13 +103,25 @@ class Durable:
 
         self._replace(load)
 
-    def hand_to_keeper(self) -> Any:
-        return self._keeper.hold.remote({k: OpenFile.of(file) for k, file in self.files.items()})
+    @property
+    def crash_obstacle(self) -> str | None:
+        """Why the rows would not survive this process, and the remedy."""
+        if device_of(self._recipe.spec.storage):
+            return 'they are on a GPU. Use storage="cpu" and read with device="cuda"'
+        return self.keeper.obstacle
+
+    def replace_dead_keeper(self) -> None:
+        if self.keeper.is_missing():
+            had_one = self.crash_obstacle is None
+            self.keeper.hold(self.files)
+            if had_one and self.crash_obstacle:
+                logger.warning("%s", no_crash_survival(self.crash_obstacle))
 
     def region_file(self, name: str) -> Any:
         return self.files.get(f"{self._generation}/{name}")
 
     def erase(self) -> None:
+        self.keeper.dismiss()
         if self.ring.layout is not None:
             self.ring.table.storage.erase()
 
@@ -120,13 +136,14 @@ class Durable:
             self._stamp(ring)
             if (era := era_of(ring.state.next_id)) > self._era:
                 self._era = era
-                self._recipe.note(f"era/{self._index}", str(era))
-            self._wait_for_keeper()
+                self._recipe.note(self._index, "era", str(era))
+            self.keeper.hold(self.files)
             self._generation, self.ring = generation, ring
             ring.commit = self.commit
             self.summarise()
         finally:
             self._drop_other_generations()
+            self.keeper.hold(self.files)
         if old is not None and old.layout is not None:
             if old.table.before_overwrite is not None:  # a checkpoint is still reading it
                 old.table.before_overwrite(old.state.head)
@@ -145,7 +162,7 @@ class Durable:
         disk = storage if isinstance(storage, Disk) else None
 
         def region(name: str, nbytes: int, expected: int) -> Region:
-            if disk is None and not CAN_SHARE:
+            if disk is None and why_unavailable():
                 return Region(nbytes, expected=expected)
             key = f"{generation}/{name}"
             if not reopen:
@@ -153,20 +170,6 @@ class Durable:
             return Region(nbytes, self.files[key], disk, expected)
 
         return region
-
-    def _wait_for_keeper(self) -> None:
-        if CAN_SHARE:
-            try:
-                self.hand_to_keeper().future().result()
-            except OSError as error:
-                logger.warning("Shard %d's rows will not survive its crash: %s", self._index, error)
-
-    def _kept_files(self) -> dict[str, Any]:
-        try:
-            held = self._keeper.held.remote().future().result()
-            return {name: file.open("r+b") for name, file in held.items()}
-        except OSError:
-            return {}
 
     def _recover(self, entries: list[Any]) -> None:
         (counts, inbox, kept), *changes = entries
@@ -194,7 +197,7 @@ class Durable:
         self.summarise()
 
     def _start_after_loss(self, spec: Spec) -> None:
-        self._era = max(self._era, int(self._recipe.noted(f"era/{self._index}") or 0))
+        self._era = max(self._era, int(self._recipe.noted(self._index, "era") or 0))
         self.has_just_lost, self.told = True, set()
         lost = f"Shard {self._index} lost its memory (restart {self.restarts})."
         for path, created in self._checkpoints():
@@ -220,7 +223,7 @@ class Durable:
 
         recipe, found = self._recipe, {}
         periodic = series(Path(recipe.checkpoints.directory)) if recipe.checkpoints else []
-        for path in filter(None, {recipe.noted("saved"), recipe.restore, *map(str, periodic)}):
+        for path in filter(None, {recipe.noted(0, "saved"), recipe.restore, *map(str, periodic)}):
             try:
                 manifest = read_manifest(path)
             except Error as error:
@@ -232,6 +235,4 @@ class Durable:
 
 
 def _memory_file(name: str) -> Any:
-    if not CAN_SHARE:
-        return tempfile.TemporaryFile(buffering=0)
-    return memory_file(name)
+    return tempfile.TemporaryFile(buffering=0) if why_unavailable() else memory_file(name)

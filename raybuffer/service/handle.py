@@ -72,7 +72,7 @@ class Handle(Verbs):
         if not self._link.is_closed:
             self._link.is_closed, self._shortcut = True, None
             if ray.is_initialized():
-                tear_down(self._recipe)
+                tear_down(self._recipe, self._link.actors)
             for reader in list(self._link.readers):
                 reader.release()
 
@@ -96,8 +96,10 @@ class Handle(Verbs):
 
     def _use(self, spec: Spec) -> None:
         self._spec, self._layout = spec, None if spec.schema is None else layout_of(spec.schema)
-        is_direct = allows_shortcut(spec, self._shards)
-        self._shortcut = (self._shortcut or Shortcut(self._link.actors[0])) if is_direct else None
+        if not allows_shortcut(spec, self._shards):
+            self._shortcut = None
+        elif self._shortcut is None:
+            self._shortcut = Shortcut(self._link.actors[0], self._recipe.token)
 
     def _lead(self) -> Any:
         return self._link.actors[self._link.lead()]

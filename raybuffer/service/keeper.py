@@ -1,62 +1,127 @@
-"""The actor that keeps a shard's memory alive while the shard's own process restarts.
+"""A shard's end of the line to its keeper, the process that holds its files through a crash."""
 
-The memory is files without names. They last exactly as long as some process has them open, so
-they survive `kill -9` of the shard, and nothing can leak once both actors are gone.
-"""
-
-import ctypes
+import contextlib
+import json
 import os
+import socket
+import subprocess
 import sys
-from typing import Any, NamedTuple
+import time
+from typing import Any
 
-from raybuffer.service.recipe import Recipe
+import ray
 
-CAN_SHARE = sys.platform == "linux"
+from raybuffer.service import keeper_process, memory_files
+from raybuffer.service.keeper_process import Orders, check_user, receive, send
+from raybuffer.service.recipe import NAMESPACE, Recipe
+from raybuffer.service.wait import Wait
 
-
-def memory_file(name: str) -> Any:
-    """Asks the C library, since conda-forge's Python is built without `os.memfd_create`."""
-    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(f"raybuffer-{name}".encode(), 1)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return open(descriptor, "r+b", buffering=0)
-
-
-class OpenFile(NamedTuple):
-    """How another process on the machine reaches a file that one process has open."""
-
-    path: str
-    device: int
-    inode: int
-
-    @classmethod
-    def of(cls, file: Any) -> "OpenFile":
-        status = os.fstat(file.fileno())
-        return cls(f"/proc/{os.getpid()}/fd/{file.fileno()}", status.st_dev, status.st_ino)
-
-    def open(self, mode: str) -> Any:
-        """Raises OSError if the path now means another file, as after a pid's reuse."""
-        status = os.stat(self.path)  # first, since opening a stranger's pipe could block
-        if (status.st_dev, status.st_ino) != (self.device, self.inode):
-            raise FileNotFoundError(self.path)
-        return open(self.path, mode, buffering=0)
+_RETRY_SECONDS = 10
+_REAPED = (
+    "this Ray kills what a dead worker started, and so the process that holds the shard's memory. "
+    "Start Ray without RAY_kill_child_processes_on_worker_exit_with_raylet_subreaper"
+)
 
 
 class Keeper:
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-        self._files: dict[str, Any] = {}
+    def __init__(self, recipe: Recipe, index: int) -> None:
+        self._notes = NAMESPACE, recipe.notes_of(index)
+        # The node is in the name, since several of Ray's nodes may share a machine.
+        node = ray.get_runtime_context().get_node_id()
+        self._address = f"\0raybuffer/{recipe.token}/{index}/{node[:16]}"
+        self._line: socket.socket | None = None
+        self._retry_at = 0.0
+        self.pid: int | None = None
+        # Why the files would not outlive this process, and the remedy.
+        self.obstacle = memory_files.why_unavailable()
 
-    def recipe(self) -> Recipe:
-        return self._recipe
+    def take_over(self) -> dict[str, Any]:
+        """The files that the shard's last process left with its keeper, if there is one."""
+        if memory_files.why_unavailable():
+            return {}
+        try:
+            self._call()
+            return self._answer()[0]
+        except (ConnectionError, PermissionError):
+            self._hang_up()
+            return {}
 
-    def hold(self, files: dict[str, OpenFile]) -> None:
-        """Holds exactly these files from now on. If one cannot be opened, nothing changes."""
-        held = {}
-        for name, file in files.items():
-            mine = self._files.get(name)
-            held[name] = mine if mine and OpenFile.of(mine)[1:] == file[1:] else file.open("r+b")
-        self._files = held
+    def hold(self, files: dict[str, Any]) -> None:
+        """Returns once a keeper holds exactly these files, or `obstacle` says why none does."""
+        if memory_files.why_unavailable():
+            return
+        if self._line is not None:
+            with contextlib.suppress(OSError):
+                return self._hand_over(files)
+        try:
+            self._start()
+            self._hand_over(files)
+        except (OSError, subprocess.CalledProcessError) as error:
+            self._hang_up()
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+            self.obstacle = (
+                f"the process that would hold the shard's memory could not start ({error}). "
+                f"Allow Ray's workers to start processes and to open Unix sockets"
+            )
 
-    def held(self) -> dict[str, OpenFile]:
-        return {name: OpenFile.of(file) for name, file in self._files.items()}
+    def is_missing(self) -> bool:
+        """Whether it is time to start another. An idle keeper sends nothing but its own end."""
+        if self._line is None:
+            return time.monotonic() >= self._retry_at
+        return keeper_process.is_readable(self._line, 0)
+
+    def dismiss(self) -> None:
+        if self._line is not None:
+            with contextlib.suppress(OSError):
+                send(self._line, {}, end=True)
+
+    def _start(self) -> None:
+        context = ray.get_runtime_context()
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+            listener.bind(self._address)
+            listener.listen()
+            self._call()
+            shard = context.gcs_address, str(context.get_actor_id()), self._notes
+            orders = Orders(listener.fileno(), _raylet(), *shard, sys.path)
+            subprocess.run(
+                [sys.executable, "-I", "-S", keeper_process.__file__, json.dumps(orders)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[listener.fileno()],
+                cwd="/",
+                start_new_session=True,  # out of the process group that Ray kills with a worker
+                check=True,
+            )
+        self._answer()
+
+    def _call(self) -> None:
+        self._hang_up()
+        self._line = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._line.connect(self._address)
+        check_user(self._line)
+
+    def _hand_over(self, files: dict[str, Any]) -> None:
+        assert self._line is not None
+        send(self._line, files)
+        facts = self._answer()[1]
+        is_adopted = facts["parent"] in (os.getpid(), _raylet())
+        self.pid, self.obstacle = facts["pid"], _REAPED if is_adopted else None
+
+    def _answer(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """A keeper answers one process at a time, so two never write the same memory."""
+        assert self._line is not None
+        wait, why = Wait(None), lambda: "A shard's keeper has not answered. Is its process stopped?"
+        while not keeper_process.is_readable(self._line, wait.check(why)):
+            pass
+        return receive(self._line)
+
+    def _hang_up(self) -> None:
+        if self._line is not None:
+            self._line.close()
+        self._line = self.pid = None
+
+
+def _raylet() -> int:
+    """Not always this process's parent: a runtime environment may put a launcher between them."""
+    return int(os.environ["RAY_RAYLET_PID"])

@@ -12,10 +12,9 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from raybuffer.core import checks
 from raybuffer.core.errors import CheckpointError, Closed, ConfigError, NotReady, PlacementError
 from raybuffer.core.spec import Disk, Spec, check_room
-from raybuffer.service import private_ray
+from raybuffer.service import notices, private_ray
 from raybuffer.service.channel import result_of
 from raybuffer.service.handle import Handle
-from raybuffer.service.keeper import Keeper
 from raybuffer.service.options import Checkpoints, Placement
 from raybuffer.service.placement import bundle_indices, check_cluster, reserve
 from raybuffer.service.recipe import NAMED, NAMESPACE, Recipe, find_actor
@@ -25,11 +24,15 @@ from raybuffer.service.wait import Wait
 
 MAX_NAME_LENGTH = 256
 
-_ENDLESS = {"max_restarts": -1, "max_task_retries": -1, "enable_task_events": False}
-_Keeper: Any = ray.remote(Keeper)
 _Shard: Any = ray.remote(Shard)
-# Calls that wait count against this, and at the limit would block the calls that they wait for.
-_CONCURRENCY = 100_000
+_SHARD_OPTIONS = {
+    "namespace": NAMESPACE,
+    "max_restarts": -1,
+    "max_task_retries": -1,
+    "enable_task_events": False,
+    # Calls that wait count against this, and at the limit would block those that they wait for.
+    "max_concurrency": 100_000,
+}
 
 
 def serve(
@@ -70,12 +73,19 @@ def serve(
     group = reserve(spec, placement, detached, timeout)
     own_group = group if placement.group is None else None
     recipe = Recipe(secrets.token_hex(8), name, spec, placement, own_group, restore, checkpoints)
+    shards = STARTED[recipe.token] = []
     try:
-        shards = _start(recipe, group, bundles, detached, timeout)
+        for index, bundle in enumerate(bundles):
+            shards.append(_start_shard(recipe, index, group, bundle, detached))
+        _wait_until_started(recipe, shards, timeout)
+        result_of(shards[0].begin.remote())
+        replay = Handle(recipe, shards, spec, is_owner=True)
+        for notice in result_of(replay.stats()).notices:
+            notices.say_once(recipe.token, notice)
     except BaseException:
-        tear_down(recipe, gently=False)
+        tear_down(recipe, shards, gently=False)
         raise
-    return Handle(recipe, shards, spec, is_owner=True)
+    return replay
 
 
 def connect(name: str) -> Handle:
@@ -87,7 +97,7 @@ def connect(name: str) -> Handle:
             f"Set RAY_ADDRESS, or call ray.init(address=...) first."
         )
     try:
-        recipe = result_of(find_actor(NAMED + name).recipe.remote())
+        recipe = result_of(find_actor(NAMED + name).get_recipe.remote())
         shards = [find_actor(recipe.shard_name(index)) for index in range(recipe.shards)]
         return Handle(recipe, shards, result_of(shards[0].describe.remote()))
     except (ValueError, Closed):
@@ -102,34 +112,26 @@ def names() -> list[str]:
     return sorted(name.removeprefix(NAMED) for name in ours if name.startswith(NAMED))
 
 
-def _start(
-    recipe: Recipe, group: Any, bundles: list[int], detached: bool, timeout: float | None
-) -> list[Any]:
-    placement, started = recipe.placement, STARTED.setdefault(recipe.token, [])
-    shards = []
-    for index, bundle in enumerate(bundles):
-        common = _ENDLESS | {
-            "namespace": NAMESPACE,
-            "lifetime": "detached" if detached else "non_detached",
-            "scheduling_strategy": PlacementGroupSchedulingStrategy(group, bundle),
-        }
-        try:
-            keeper = _Keeper.options(name=recipe.keeper_name(index), num_cpus=0, **common).remote(
-                recipe
-            )
-        except ValueError:
-            raise _taken(recipe.name) from None
-        started.append(keeper)
-        resources = {
-            "num_cpus": placement.cpus,
-            "num_gpus": placement.gpus,
-            "resources": placement.resources,
-        }
-        options = {"name": recipe.shard_name(index), "max_concurrency": _CONCURRENCY}
-        shards.append(_Shard.options(**options, **resources, **common).remote(recipe, index))
-        started.append(shards[-1])
+def _start_shard(recipe: Recipe, index: int, group: Any, bundle: int, detached: bool) -> Any:
+    placement = recipe.placement
+    options = _Shard.options(
+        name=recipe.shard_name(index),
+        lifetime="detached" if detached else "non_detached",
+        scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
+        num_cpus=placement.cpus,
+        num_gpus=placement.gpus,
+        resources=placement.resources,
+        **_SHARD_OPTIONS,
+    )
+    try:
+        return options.remote(recipe, index)
+    except ValueError:
+        raise _taken(recipe.name) from None
+
+
+def _wait_until_started(recipe: Recipe, shards: list[Any], timeout: float | None) -> None:
     # In its own group a shard is sure of its place, and a restore may rightly take long.
-    is_bounded = placement.group is not None and recipe.restore is None
+    is_bounded = recipe.placement.group is not None and recipe.restore is None
     wait = Wait(timeout if is_bounded else None)
     why = "are being restored" if recipe.restore else "are starting"
     if is_bounded:
@@ -148,8 +150,6 @@ def _start(
                 raise PlacementError(f"A shard could not start: {error}") from None
             except ray.exceptions.RayTaskError:
                 result_of(ref)
-    result_of(shards[0].begin.remote())
-    return shards
 
 
 def _restored(spec: Spec, restore: Any) -> tuple[Spec, str]:

@@ -17,7 +17,8 @@ from raybuffer.core.pages import FileMap
 from raybuffer.core.ring import Ring
 from raybuffer.core.spec import Spec
 from raybuffer.core.storage import FLOOR_ID, TOKEN, Source, table_places
-from raybuffer.service.keeper import CAN_SHARE, OpenFile
+from raybuffer.service import notices
+from raybuffer.service.memory_files import OpenFile, Site, why_unavailable
 
 EVERYTHING = 2**63 - 1  # the floor of memory that its shard has given up
 
@@ -29,10 +30,11 @@ class Whereabouts(NamedTuple):
     table: OpenFile
     arena: OpenFile | None
     on_device: Any  # for rows on a GPU: its identity, and CUDA IPC handles
+    site: Site
 
 
 def may_map() -> bool:
-    return CAN_SHARE and os.environ.get("RAYBUFFER_SHARED_MEMORY") != "0"
+    return os.environ.get("RAYBUFFER_SHARED_MEMORY") != "0"
 
 
 def token_of(ring: Ring) -> tuple[int, int]:
@@ -41,23 +43,28 @@ def token_of(ring: Ring) -> tuple[int, int]:
     return ring.table.header.item(TOKEN), 0 if storage.device is None else len(storage.blobs)
 
 
-def whereabouts(ring: Ring, table: Any, arena: Any, gpu: str | None) -> Whereabouts | None:
-    """None if the rows cannot be mapped by a reader that has this GPU, or none."""
-    if ring.layout is None or table is None:
+def whereabouts(ring: Ring, table: Any, arena: Any, gpu: str | None) -> Whereabouts | str | None:
+    """For a reader that has this GPU, or none. Text says why it cannot map the rows.
+
+    None means that there are no rows yet.
+    """
+    if why := why_unavailable():
+        return why
+    if ring.layout is None:
         return None
     storage, on_device = ring.table.storage, None
     if storage.device is not None:
         from raybuffer.service import cuda_ipc
 
         if gpu is None or cuda_ipc.identity(storage.device) != gpu:
-            return None
+            return "they are on a GPU that the reader does not use. Read to the shard's GPU"
         try:
             on_device = cuda_ipc.export(storage.records), cuda_ipc.export(storage.blobs)
-        except RuntimeError:  # not every driver or allocator setting offers IPC
-            return None
+        except RuntimeError as error:
+            return f"CUDA IPC failed ({error}). Use a driver and an allocator that offer it"
     places = table_places(ring.spec, ring.layout, ring.table.slots)[0]
     files = OpenFile.of(table), arena and OpenFile.of(arena)
-    return Whereabouts(token_of(ring), ring.spec, places, *files, on_device)
+    return Whereabouts(token_of(ring), ring.spec, places, *files, on_device, Site.here())
 
 
 class Mapping:
@@ -67,7 +74,7 @@ class Mapping:
         with where.table.open("rb") as file:
             table = FileMap(file, writable=False).array
         if len(table) < 64 or table[:8].view(np.int64)[0] != where.token[0]:
-            raise OSError("This is not the shard's memory.")
+            raise FileNotFoundError("This is not the shard's memory.")
         arrays = carve(table, where.places)
         assert where.spec.schema is not None
         self.spec, layout = where.spec, layout_of(where.spec.schema)
@@ -94,3 +101,38 @@ class Mapping:
     def close(self) -> None:
         if self._arena:
             self._arena.close()
+
+
+def map_or_explain(
+    where: Whereabouts | str | None, device: Any, shard: Any, service: str
+) -> Mapping | None:
+    """If the rows cannot be mapped, tells the user why, and the shard for its stats.
+
+    Raises FileNotFoundError if the shard has just restarted or replaced its memory.
+    """
+    if where is None:
+        return None
+    if isinstance(where, Whereabouts):
+        try:
+            return Mapping(where, device)
+        except OSError as error:
+            where = _why_unreachable(where.site, error)
+    notices.say_once(service, notices.no_shared_memory(where))
+    shard.note_unmapped.remote(where)
+    return None
+
+
+def _why_unreachable(shard: Site, error: OSError) -> str:
+    reader = Site.here()
+    if reader.machine != shard.machine:
+        return "a shard is on another machine than its reader. Run the reader on the shard's node"
+    if reader.container != shard.container:
+        return "a shard is in another container than its reader. Run both in the same one"
+    if reader.user != shard.user:
+        return "a shard belongs to another user than its reader. Run both as the same one"
+    if isinstance(error, FileNotFoundError):
+        raise error
+    return (
+        f"a reader could not open its shard's memory ({error.strerror}). "
+        f"Lift the limit or the security policy that forbids it"
+    )

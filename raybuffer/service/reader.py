@@ -24,7 +24,7 @@ from raybuffer.service import ticker
 from raybuffer.service.block import Block
 from raybuffer.service.channel import result_of
 from raybuffer.service.leases import RENEW_SECONDS
-from raybuffer.service.mapping import Mapping, may_map
+from raybuffer.service.mapping import Mapping, map_or_explain, may_map
 from raybuffer.service.recipe import is_up
 from raybuffer.service.wait import ASK_SECONDS, Wait
 from raybuffer.service.wire import Caller, Draw, Share
@@ -231,15 +231,13 @@ class Reader(Batches):
             gpu = cuda_ipc.identity(self._device)
         if old := self._mappings.pop(shard, None):
             old.close()
+        actor, service = self._link.actors[shard], self._handle._recipe.token
         try:
-            if where := result_of(
-                self._link.actors[shard].whereabouts.remote(gpu), 2 * ASK_SECONDS
-            ):
-                self._mappings[shard] = Mapping(where, self._device)
-        except NotReady:
+            where = result_of(actor.whereabouts.remote(gpu), 2 * ASK_SECONDS)
+            if mapping := map_or_explain(where, self._device, actor, service):
+                self._mappings[shard] = mapping
+        except (NotReady, FileNotFoundError):
             del self._tried[shard]
-        except OSError as error:
-            logger.debug("Shard %d is read by calls, since it cannot be mapped: %s", shard, error)
 
     def _give_back(self) -> None:
         """Drops what was drawn ahead, and returns its credit."""

@@ -28,21 +28,21 @@ class Recipe:
         return self.placement.shards
 
     def shard_name(self, index: int) -> str:
-        return f"shard/{self.token}/{index}"
-
-    def keeper_name(self, index: int) -> str:
-        """The first keeper bears the buffer's name, so Ray sees to it that a name is taken once."""
+        """The first shard bears the buffer's name, so Ray sees to it that a name is taken once."""
         if index == 0 and self.name is not None:
             return NAMED + self.name
-        return f"keeper/{self.token}/{index}"
+        return f"shard/{self.token}/{index}"
 
-    # These notes outlive any one node.
+    # Each shard has notes, which outlive its node.
 
-    def note(self, key: str, value: str) -> None:
-        internal_kv._internal_kv_put(f"{self.token}/{key}", value, namespace=NAMESPACE)
+    def notes_of(self, index: int) -> str:
+        return f"{self.token}/{index}/"
 
-    def noted(self, key: str) -> str | None:
-        value = internal_kv._internal_kv_get(f"{self.token}/{key}", namespace=NAMESPACE)
+    def note(self, index: int, key: str, value: str) -> None:
+        internal_kv._internal_kv_put(self.notes_of(index) + key, value, namespace=NAMESPACE)
+
+    def noted(self, index: int, key: str) -> str | None:
+        value = internal_kv._internal_kv_get(self.notes_of(index) + key, namespace=NAMESPACE)
         return None if value is None else value.decode()
 
     def forget_notes(self) -> None:
@@ -55,4 +55,11 @@ def find_actor(name: str) -> Any:
 
 def is_up(actor: Any) -> bool:
     """False once Ray has told us that the actor is restarting or dead. Makes no call."""
+    if is_through_client(actor):  # which is told nothing
+        return True
     return actor._get_local_state() not in (3, 4)  # RESTARTING and DEAD in Ray's ActorState
+
+
+def is_through_client(actor: Any) -> bool:
+    """Whether this process reaches the actor by way of Ray Client, from a `ray://` address."""
+    return not isinstance(actor, ray.actor.ActorHandle)

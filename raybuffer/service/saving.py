@@ -37,7 +37,7 @@ class Saving:
                     raise CheckpointError(f"The buffer was reset while {path} was being written.")
                 entries = [entry for _, entry in answers]
                 await asyncio.to_thread(commit, folder, specs[0], entries, shard.recipe.token)
-            shard.recipe.note("saved", str(path))
+            shard.recipe.note(0, "saved", str(path))
 
     async def snapshot(self, folder: Path, is_periodic: bool) -> tuple[Any, dict[str, Any]]:
         """Reads and writes go on between segments, and while a segment's file is written."""
@@ -58,9 +58,9 @@ class Saving:
     async def save_periodically(self, plan: Checkpoints) -> None:
         directory = Path(plan.directory)
         # The clock runs on across restarts, or frequent crashes would put checkpoints off for ever.
-        last = float(self._shard.recipe.noted("saved at") or time.time())
+        last = float(self._shard.recipe.noted(0, "saved at") or time.time())
         while True:
-            self._shard.recipe.note("saved at", str(last))
+            self._shard.recipe.note(0, "saved at", str(last))
             await asyncio.sleep(last + plan.every_seconds - time.time())
             if self._shard.peers.is_closed:
                 return

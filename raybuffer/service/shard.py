@@ -1,7 +1,6 @@
 """The actor that holds one shard. It is async, so a call that waits holds up no other."""
 
 import asyncio
-import contextlib
 import itertools
 import logging
 import os
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayTaskError
 
 from raybuffer.core.errors import Closed, DataLost, Error
 from raybuffer.core.layout import layout_from
@@ -24,12 +23,12 @@ from raybuffer.core.ring import Ring
 from raybuffer.core.spec import Spec, View, device_of, with_layout
 from raybuffer.core.stats import ShardStats, Stats
 from raybuffer.core.table import State
-from raybuffer.service import wire
+from raybuffer.service import notices, wire
 from raybuffer.service.durable import Durable
 from raybuffer.service.inbox import Client
-from raybuffer.service.keeper import CAN_SHARE
 from raybuffer.service.leases import Leases
 from raybuffer.service.mapping import Whereabouts, whereabouts
+from raybuffer.service.memory_files import why_unavailable
 from raybuffer.service.metrics import Meter
 from raybuffer.service.peers import Peers
 from raybuffer.service.reading import Reading
@@ -56,7 +55,8 @@ class Shard:
         self._failure: Error | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
         self._next_writer = 0
-        is_restart = recipe.noted(f"restarts/{index}") is not None
+        self._unmapped = {why} if (why := why_unavailable()) else set()  # why readers use calls
+        is_restart = recipe.noted(index, "restarts") is not None
         try:
             if device := device_of(recipe.spec.storage):
                 from raybuffer.core.tensors import usable_device
@@ -94,6 +94,9 @@ class Shard:
         if after is not None:
             await self.inbox.client(after).reach_if_coming(after.number)
         return self.ring.spec
+
+    async def get_recipe(self) -> Recipe:
+        return self.recipe
 
     async def begin(self) -> None:
         """Called once all the shards exist."""
@@ -205,12 +208,8 @@ class Shard:
 
     async def stats(self, caller: Caller) -> Stats:
         answers = await self.peers.all("own_stats", caller)
-        shards = tuple(
-            ShardStats(own["size"], own["pid"], own["node_id"], own["restarts"])
-            if (own := answers.get(index))
-            else ShardStats(0, None, None, 0)
-            for index in range(self.peers.count)
-        )
+        down = {"shard": ShardStats(0, None, None, 0)}
+        shards = tuple(answers.get(index, down)["shard"] for index in range(self.peers.count))
         names = set(Stats.__dataclass_fields__) - {"shards", "capacity"}
         sums = {name: sum(own[name] for own in answers.values()) for name in names}
         aged = sum(own["sample_age_seconds"] > 0 for own in answers.values())
@@ -221,9 +220,12 @@ class Shard:
         await self.peers.every("census", caller, None, None)
         await self._saving.save(Path(path))
 
-    async def whereabouts(self, gpu: str | None) -> Whereabouts | None:
+    async def whereabouts(self, gpu: str | None) -> Whereabouts | str | None:
         table, arena = map(self._durable.region_file, ("table", "arena"))
-        return whereabouts(self.ring, table, arena, gpu) if CAN_SHARE else None
+        return whereabouts(self.ring, table, arena, gpu)
+
+    async def note_unmapped(self, cause_and_remedy: str) -> None:
+        self._unmapped.add(cause_and_remedy)
 
     async def close(self) -> None:
         """Fails every waiting call, and frees the memory even if readers still map it."""
@@ -264,9 +266,8 @@ class Shard:
 
     async def own_stats(self, caller: Caller) -> dict[str, Any]:
         await self._catch_up_with(caller)
-        place = {"pid": os.getpid(), "node_id": ray.get_runtime_context().get_node_id()}
         figures = self.meter.figures(self.ring, self._durable.restarts)
-        return figures | place | {"written": self.ring.state.written}
+        return figures | {"shard": self._describe_self(), "written": self.ring.state.written}
 
     async def adopt(self, spec: Spec) -> None:
         if self.ring.layout is None and spec.schema is not None:
@@ -324,6 +325,19 @@ class Shard:
 
     # The rest
 
+    def _describe_self(self) -> ShardStats:
+        obstacle = self._durable.crash_obstacle
+        crash = [notices.no_crash_survival(obstacle)] if obstacle else []
+        return ShardStats(
+            self.ring.size,
+            os.getpid(),
+            ray.get_runtime_context().get_node_id(),
+            self._durable.restarts,
+            survives_crash=not obstacle,
+            shares_memory=not self._unmapped,
+            notices=(*crash, *map(notices.no_shared_memory, sorted(self._unmapped))),
+        )
+
     def _check_open(self) -> None:
         if self._failure is not None:
             raise self._failure
@@ -378,7 +392,6 @@ class Shard:
             self.commit()
 
     async def _do_chores(self) -> None:
-        handing_over: Any = None
         while True:
             announce(self.ring)
             self.meter.tick(self.ring)
@@ -386,8 +399,5 @@ class Shard:
             self.inbox.forget_idle()
             if self.leases.expire(self.ring):
                 self.commit()
-            if CAN_SHARE and (handing_over is None or handing_over.done()):
-                # Again and again, in case it was the keeper that restarted.
-                with contextlib.suppress(RayError):
-                    handing_over = self._durable.hand_to_keeper().future()
+            self._durable.replace_dead_keeper()
             await asyncio.sleep(CHORES_SECONDS)

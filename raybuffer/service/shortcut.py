@@ -13,13 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from raybuffer.core.layout import layout_of
 from raybuffer.core.native import generator, observe, publish
 from raybuffer.core.ring import Ring
 from raybuffer.core.selection import Selection
 from raybuffer.core.spec import Rows, Spec, Uniform, device_of
 from raybuffer.core.storage import BEAT, FLOOR_POSITION, HEAD, TAIL
 from raybuffer.core.uniform import draw_uniform
-from raybuffer.service.mapping import EVERYTHING, Mapping, may_map
+from raybuffer.service.mapping import EVERYTHING, Mapping, map_or_explain, may_map
 from raybuffer.service.wire import Share
 
 MOST_BYTES = 256 << 10  # a larger copy is left to the shard, so that `sample` returns at once
@@ -31,6 +32,7 @@ _RETRY_SECONDS = 2
 def allows_shortcut(spec: Spec, shards: int) -> bool:
     """A seed or a ratio needs the shard's own generator or balance."""
     is_plain = (spec.view, spec.sampler) == (Rows(), Uniform()) and not device_of(spec.storage)
+    is_plain &= spec.schema is None or not layout_of(spec.schema).outside
     return is_plain and shards == 1 and spec.seed is None and not spec.limit.samples_per_insert
 
 
@@ -45,8 +47,8 @@ def announce(ring: Ring) -> None:
 
 
 class Shortcut:
-    def __init__(self, actor: Any) -> None:
-        self._actor, self._rng = actor, generator(None)
+    def __init__(self, actor: Any, service: str) -> None:
+        self._actor, self._service, self._rng = actor, service, generator(None)
         self._rng_lock = threading.Lock()
         self._mapping: Mapping | None = None
         self._calls, self._ask_at = 0, 0.0
@@ -88,6 +90,7 @@ class Shortcut:
     def _map(self, answer: Future[Any]) -> None:
         self._ask_at = time.monotonic() + _RETRY_SECONDS
         where = None if answer.exception() else answer.result()
-        if where and where.arena is None and allows_shortcut(where.spec, 1):
-            with contextlib.suppress(OSError):
-                self._mapping = Mapping(where, None)
+        with contextlib.suppress(FileNotFoundError):
+            mapping = map_or_explain(where, None, self._actor, self._service)
+            if mapping and allows_shortcut(mapping.spec, 1):
+                self._mapping = mapping

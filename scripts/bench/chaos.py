@@ -242,8 +242,8 @@ class Chaos:
         pids = {f"shard {last}": self.shard_pids()[last]}
         pids |= {name: self.clients[name].process.pid for name in ("writer 0", "reader 0")}
         for index in range(self.options.shards):
-            keeper = find_actor(self.replay._recipe.keeper_name(index))
-            pids[f"keeper {index}"] = ray.get(keeper.__ray_call__.remote(lambda _: os.getpid()))
+            shard = find_actor(self.replay._recipe.shard_name(index))
+            pids[f"keeper {index}"] = ray.get(shard.__ray_call__.remote(keeper_pid))
         return {name: psutil.Process(pid) for name, pid in pids.items()}
 
     def run(self):
@@ -331,6 +331,10 @@ class Chaos:
             "recovery_seconds": [round(each, 2) for each in self.recoveries],
             "memory": dict(self.memory),
         }
+
+
+def keeper_pid(shard):
+    return shard._durable.keeper.pid
 
 
 def kept_bytes(keeper):

@@ -11,6 +11,7 @@ import ray
 import raybuffer as rb
 from raybuffer.service.launch import names
 from tests.cluster.nodes import eventually
+from tests.faults.kills import keeper_of
 
 
 def has_ended(pid):
@@ -46,10 +47,8 @@ def test_a_detached_buffer_outlives_its_job_until_another_job_stops_it(nodes, jo
         rows = ray.get(replay.get(ray.get(replay.ids())))
         assert sorted(rows["step"].tolist()) == list(range(40))
 
-        actors = ray.util.list_named_actors(all_namespaces=True)
-        pids = [ray.get_actor(**each).__ray_call__.remote(lambda _: os.getpid()) for each in actors]
-        pids = ray.get(pids)
-        assert len(pids) == 4  # a keeper holds each shard's memory
+        pids = [shard.pid for shard in ray.get(replay.stats()).shards]
+        pids += [keeper_of(replay, index).pid for index in range(2)]
         replay.shutdown()
         assert eventually(lambda: all(map(has_ended, pids)))
         with pytest.raises(rb.ConfigError, match="no buffer named 'kept'"):

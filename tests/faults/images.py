@@ -8,15 +8,13 @@ import contextlib
 import itertools
 import os
 import sys
-from concurrent.futures import Future
 from pathlib import Path
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 
 import raybuffer as rb
-from raybuffer.service.keeper import Keeper, OpenFile, memory_file
+from raybuffer.service.memory_files import memory_file
 
 SOURCE = str(Path(rb.__file__).parent)
 
@@ -28,32 +26,26 @@ class Image(NamedTuple):
 
 
 class Host:
-    """What outlives a shard's process: its keeper, and its notes in the cluster's store."""
+    """What outlives a shard's process: its keeper's files, and its notes in the cluster's store."""
+
+    obstacle = None
 
     def __init__(self, image=None):
-        self._keeper, self.notes = Keeper(None), dict(image.notes) if image else {}
-        self.hold, self.held = _remote(self._keeper.hold), _remote(self._keeper.held)
-        with contextlib.ExitStack() as stack:
-            files = {}
-            for name, (size, content) in image.files.items() if image else ():
-                file = stack.enter_context(memory_file(name))
-                file.write(content)
-                file.truncate(size)
-                files[name] = OpenFile.of(file)
-            self._keeper.hold(files)
+        self._files, self.notes = {}, dict(image.notes) if image else {}
+        for name, (size, content) in image.files.items() if image else ():
+            file = self._files[name] = memory_file(name)
+            file.write(content)
+            file.truncate(size)
+
+    def take_over(self):
+        return dict(self._files)
+
+    def hold(self, files):
+        self._files = dict(files)
 
     def image(self, line=""):
-        files = {name: _content(file.fileno()) for name, file in self._keeper._files.items()}
+        files = {name: _content(file.fileno()) for name, file in self._files.items()}
         return Image(files, dict(self.notes), line)
-
-
-def _remote(method):
-    def remote(*arguments):
-        future = Future()
-        future.set_result(method(*arguments))
-        return SimpleNamespace(future=lambda: future)
-
-    return SimpleNamespace(remote=remote)
 
 
 def _content(descriptor):

@@ -3,6 +3,8 @@
 import os
 import signal
 import time
+from pathlib import Path
+from stat import S_ISREG
 
 import psutil
 
@@ -29,7 +31,14 @@ def shard_of(replay, index=0):
 
 
 def keeper_of(replay, index=0):
-    return find_actor(replay._recipe.keeper_name(index))
+    """No child of this process, so it is known by its shard's word."""
+    shard = shard_of(replay, index)
+    return psutil.Process(eventually(lambda: inside(shard, _pid_of_living_keeper)))
+
+
+def _pid_of_living_keeper(shard):
+    keeper = shard._durable.keeper
+    return None if keeper.is_missing() else keeper.pid
 
 
 def process_of(actor):
@@ -56,7 +65,13 @@ def kill(*processes):
 
 def with_memory(replay, *indices):
     """The processes whose death loses these shards' memory."""
-    return [process_of(find(replay, i)) for i in indices for find in (shard_of, keeper_of)]
+    return [p for i in indices for p in (process_of(shard_of(replay, i)), keeper_of(replay, i))]
+
+
+def files_of(process):
+    """The buffer's files that a process has open, whether in memory or on a disk."""
+    statuses = [path.stat() for path in Path(f"/proc/{process.pid}/fd").iterdir()]
+    return {(it.st_dev, it.st_ino) for it in statuses if S_ISREG(it.st_mode) and not it.st_nlink}
 
 
 def kill_after_commit(replay, index, calls):

@@ -10,7 +10,6 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from raybuffer.service.keeper import CAN_SHARE
 from tests.cluster.jobs import ROOT
 
 BENCH = ROOT / "scripts" / "bench"
@@ -23,7 +22,6 @@ def chaos(monkeypatch):
         return importlib.import_module("chaos")
 
 
-@pytest.mark.skipif(not CAN_SHARE, reason="memory outlives a shard only on Linux")
 def test_a_short_run_loses_repeats_tears_and_reorders_nothing(tmp_path):
     options = ["--kills=6", "--seed=0", "--shards=2", "--writers=2"]
     subprocess.run(

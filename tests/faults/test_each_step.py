@@ -12,15 +12,12 @@ from raybuffer.core.queue import QueueRing
 from raybuffer.core.reads import Delivery, Fetch
 from raybuffer.core.storage import FLOOR_ID
 from raybuffer.service import durable, journal
-from raybuffer.service.keeper import CAN_SHARE
 from raybuffer.service.recipe import Recipe
 from raybuffer.service.shard import Shard
 from raybuffer.service.wire import Caller, Draw, Ticket, seal, send_chunk
 from raybuffer.service.writing import Terms
 from tests.faults.images import Host, every_image
 from tests.faults.rows import rows, schema
-
-pytestmark = pytest.mark.skipif(not CAN_SHARE, reason="memory outlives a shard only on Linux")
 
 CALLER = Caller(1, 0.0, {})
 REWARDED = schema() | {"reward": rb.Field((), "float32")}
@@ -154,11 +151,11 @@ def start(monkeypatch):
 
     def start(spec, image=None):
         host = Host(image)
-        monkeypatch.setattr(durable, "find_actor", lambda name: host)
-        monkeypatch.setattr(Recipe, "note", lambda _, key, value: host.notes.update({key: value}))
-        monkeypatch.setattr(Recipe, "noted", lambda _, key: host.notes.get(key))
+        monkeypatch.setattr(durable, "Keeper", lambda recipe, index: host)
+        monkeypatch.setattr(Recipe, "note", lambda *call: host.notes.update([call[2:]]))
+        monkeypatch.setattr(Recipe, "noted", lambda _, index, key: host.notes.get(key))
         shard = Shard(Recipe("token", None, spec, rb.Placement(), None, None, None), 0)
-        for task in shard._tasks:  # its chores would reach for the keeper of a later shard
+        for task in shard._tasks:  # its chores would change its memory between the steps
             task.cancel()
         return shard, host
 

@@ -9,7 +9,6 @@ import pytest
 
 import raybuffer as rb
 from raybuffer.service import peers, reader
-from raybuffer.service.keeper import CAN_SHARE
 from tests.faults.kills import (
     eventually,
     inside,
@@ -20,8 +19,6 @@ from tests.faults.kills import (
     shard_of,
 )
 from tests.faults.rows import PATIENCE, get, held, numbers, rows, schema
-
-pytestmark = pytest.mark.skipif(not CAN_SHARE, reason="memory outlives a shard only on Linux")
 
 
 def windows(starts):

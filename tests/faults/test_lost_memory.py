@@ -5,9 +5,9 @@ import copy
 import pytest
 
 import raybuffer as rb
-from raybuffer.service.keeper import CAN_SHARE
 from tests.faults.kills import (
     eventually,
+    files_of,
     inside,
     keeper_of,
     kill,
@@ -18,18 +18,17 @@ from tests.faults.kills import (
 )
 from tests.faults.rows import get, held, numbers, rows, schema
 
-pytestmark = pytest.mark.skipif(not CAN_SHARE, reason="memory outlives a shard only on Linux")
-
 
 def test_a_keeper_may_die_and_later_its_shard(serve):
     replay = serve(rb.Spec(100))
     get(replay.store(rows(range(50))))
     before, keeper = held(replay), keeper_of(replay)
-    files = get(keeper.held.remote()).keys()
+    files = files_of(keeper)
 
-    kill(process_of(keeper))
+    kill(keeper)
     assert held(replay) == before
-    eventually(lambda: get(keeper.held.remote()).keys() == files)
+    eventually(lambda: keeper_of(replay) != keeper)
+    assert files and files_of(keeper_of(replay)) == files
     kill(process_of(shard_of(replay)))
 
     assert held(replay) == before

@@ -1,9 +1,8 @@
-"""Overload takes bounded memory, and a service that ends leaves nothing. The store has 100 MB."""
+"""Overload takes bounded memory. The object store has 100 MB."""
 
 import os
 import threading
 import time
-from pathlib import Path
 
 import psutil
 import pytest
@@ -11,12 +10,9 @@ import ray
 from ray._private import internal_api
 
 import raybuffer as rb
-from raybuffer.service.keeper import CAN_SHARE
-from tests.cluster.nodes import cluster_of, is_all_free
-from tests.faults.kills import eventually, inside, is_gone, keeper_of, kill, shard_of
+from tests.cluster.nodes import cluster_of
+from tests.faults.kills import eventually, inside, shard_of
 from tests.faults.rows import PATIENCE, get, numbers, rows, schema
-
-pytestmark = pytest.mark.skipif(not CAN_SHARE, reason="it reads /proc")
 
 WORDS, MIB = 1024, 1 << 20
 ROWS_A_MIB = MIB // (8 * WORDS)
@@ -102,63 +98,3 @@ def outrun_a_stalled_consumer():
 
 def test_a_fast_producer_waits_for_a_stalled_consumer_in_bounded_memory(cluster):
     cluster.job(outrun_a_stalled_consumer)
-
-
-_SERVED = []
-
-
-def serve_and_read(directory):
-    """Gives the pids of this driver and of its actors, and the files that hold its rows."""
-    storage = "cpu" if directory is None else rb.Disk(directory)
-    replay = rb.serve(rb.Spec(ROWS_A_MIB, schema(WORDS), storage=storage))
-    replay.store(mebibyte(0))
-    batches = replay.batches(4)
-    eventually(lambda: next(batches) and batches._block.is_mapped)
-    _SERVED[:] = replay, batches
-    files = {(file.device, file.inode) for file in get(keeper_of(replay).held.remote()).values()}
-    return os.getpid(), [pid_of(shard_of(replay)), pid_of(keeper_of(replay))], files
-
-
-def shut_down():
-    _SERVED[0].shutdown()
-
-
-def files_in_use():
-    """Those that any process started from here has open or mapped."""
-    found = set()
-    for process in psutil.Process().children(recursive=True):
-        try:
-            opened = [path.stat() for path in Path(f"/proc/{process.pid}/fd").iterdir()]
-            maps = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
-        except OSError:  # it, or one of its files, has just gone
-            return None
-        found |= {(status.st_dev, status.st_ino) for status in opened}
-        for device, inode in (line.split()[3:5] for line in maps):
-            found.add((os.makedev(*(int(part, 16) for part in device.split(":"))), int(inode)))
-    return found
-
-
-def actors_left():
-    return ray.util.list_named_actors(all_namespaces=True)
-
-
-@pytest.mark.parametrize("end", ["shutdown", "exit", "crash"])
-def test_no_actor_group_or_memory_outlives_a_service(cluster, tmp_path, end):
-    with cluster.another_job() as other:
-        driver = cluster.job if end == "shutdown" else other
-        pid, actors, files = driver(serve_and_read, tmp_path if end == "crash" else None)
-        ours = {child.pid: child for child in psutil.Process().children(recursive=True)}
-        assert files <= eventually(files_in_use)
-        assert not cluster.job(is_all_free)
-
-        if end == "shutdown":
-            driver(shut_down)
-        elif end == "exit":
-            driver.close()
-        else:
-            kill(ours[pid])
-
-        eventually(lambda: all(is_gone(ours[actor]) for actor in actors))
-        eventually(lambda: cluster.job(is_all_free) and not cluster.job(actors_left))
-        eventually(lambda: not files & eventually(files_in_use))
-        assert not list(tmp_path.iterdir())

@@ -11,11 +11,8 @@ import ray
 import raybuffer as rb
 from raybuffer.core.checkpoint.manifest import series
 from raybuffer.core.checkpoint.save import Snapshot
-from raybuffer.service.keeper import CAN_SHARE
 from tests.faults.kills import eventually, inside, kill, process_of, shard_of, with_memory
 from tests.faults.rows import get, held, numbers, rows, schema
-
-pytestmark = pytest.mark.skipif(not CAN_SHARE, reason="memory outlives a shard only on Linux")
 
 WORDS = 1024  # 8 KiB a row
 
