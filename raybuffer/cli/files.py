@@ -11,7 +11,7 @@ from raybuffer.cli import display
 from raybuffer.cli.display import counted, json_option, plain, working
 from raybuffer.core.field import flatten, label
 from raybuffer.core.layout import layout_of
-from raybuffer.core.memory import size_text
+from raybuffer.core.machine import size_text
 from raybuffer.core.spec import spec_to_json
 
 

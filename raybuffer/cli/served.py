@@ -16,7 +16,7 @@ from raybuffer.cli import display
 from raybuffer.cli.cluster import address_option, join
 from raybuffer.cli.display import counted, json_option, plain, working
 from raybuffer.core import checks
-from raybuffer.core.memory import size_text
+from raybuffer.core.machine import size_text
 
 ANSWER_SECONDS = 30
 

@@ -83,7 +83,7 @@ class Buffer(Verbs):
         with tempfile.TemporaryDirectory() as folder:
             self.save(folder)
             paths = [path for path in Path(folder).rglob("*") if path.is_file()]
-            files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+            files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
         return {"storage": self._spec.storage, "files": files}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -9,7 +9,8 @@ from raybuffer.core.convert import to_array
 from raybuffer.core.copying import copy_blobs
 from raybuffer.core.errors import StorageFull
 from raybuffer.core.layout import Column, Layout
-from raybuffer.core.memory import Memory, size_text
+from raybuffer.core.machine import size_text
+from raybuffer.core.memory import Memory
 from raybuffer.core.packed import NO_BYTES, distinct_blobs, end_to_end
 from raybuffer.core.spec import Spec, device_of
 from raybuffer.core.storage import Source, Storage

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from raybuffer.core import checks
 from raybuffer.core.errors import ConfigError
 from raybuffer.core.layout import layout_of
-from raybuffer.core.memory import size_text
+from raybuffer.core.machine import size_text
 from raybuffer.core.packed import aligned
 from raybuffer.core.ring import bookkeeping_bytes, slots_for
 from raybuffer.core.spec import Spec

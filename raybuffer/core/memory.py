@@ -1,31 +1,18 @@
 """Regions of bytes: private to this process, or in files that other processes can map."""
 
-import contextlib
 import errno
-import mmap
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-import psutil
 
 from raybuffer.core.errors import PlacementError, StorageFull
-from raybuffer.core.pages import HUGE_PAGE, FileMap
+from raybuffer.core.machine import room_for_rows, size_text
+from raybuffer.core.pages import HUGE_PAGE, FileMap, WindowsMap, map_for_writing, private_pages
 from raybuffer.core.spec import Disk
-
-
-def size_text(nbytes: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if nbytes < 1024:
-            return f"{nbytes:.4g} {unit}"
-        nbytes /= 1024
-    return f"{nbytes:,.1f} TiB"
-
-
-def machine_memory() -> int:
-    return psutil.virtual_memory().total
 
 
 class Region:
@@ -40,7 +27,7 @@ class Region:
         self.file, self._disk, self._expected = file, disk, expected
         self.nbytes = 0
         self.array = np.empty(0, np.uint8)
-        self._map: FileMap | None = None
+        self._map: FileMap | WindowsMap | None = None
         self.grow(max(nbytes, os.fstat(file.fileno()).st_size if file and not expected else 1))
 
     def grow(self, nbytes: int) -> None:
@@ -48,10 +35,10 @@ class Region:
             return
         if self._disk:
             self._reserve_disk(nbytes)
-        elif nbytes > machine_memory():
+        elif nbytes > room_for_rows().nbytes:
             raise StorageFull(
-                f"The buffer needs {size_text(nbytes)}, but this machine has "
-                f"{size_text(machine_memory())} of memory. Lower the capacity, or use Disk(...)."
+                f"The buffer needs {size_text(nbytes)}, but {room_for_rows()}. "
+                f"Lower the capacity, or use Disk(...)."
             )
         if nbytes > len(self.array):
             self._remap(max(nbytes, 2 * len(self.array), self._expected))
@@ -60,38 +47,37 @@ class Region:
     def _reserve_disk(self, nbytes: int) -> None:
         """Writing through a mapping of space that the disk lacks would end in SIGBUS."""
         assert self._disk is not None
+        if sys.platform == "win32":  # which takes the space as it maps the file
+            return
         space = os.fstatvfs(self.file.fileno())
+        free = space.f_bavail * space.f_frsize
         held = max(self.nbytes, os.fstat(self.file.fileno()).st_blocks * 512)
         try:
-            if nbytes - held > space.f_bavail * space.f_frsize:
+            if nbytes - held > free:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(self.file.fileno(), self.nbytes, nbytes - self.nbytes)
         except OSError as error:
             raise StorageFull(
                 f"The buffer needs {size_text(nbytes - held)} more in {self._disk.directory}, "
-                f"which has {size_text(space.f_bavail * space.f_frsize)} free ({error.strerror}). "
+                f"which has {size_text(free)} free ({error.strerror}). "
                 f"Nothing was stored."
             ) from None
 
     def _remap(self, nbytes: int) -> None:
         try:
             if self.file is None:
-                mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-                with contextlib.suppress(OSError, AttributeError):
-                    mapping.madvise(mmap.MADV_HUGEPAGE)
-                array = np.frombuffer(mapping, np.uint8)
+                array = private_pages(nbytes)
                 array[: self.nbytes] = self.array[: self.nbytes]
                 self.array = array
             else:
-                os.ftruncate(self.file.fileno(), max(nbytes, os.fstat(self.file.fileno()).st_size))
-                self._map = FileMap(self.file, writable=True)
+                self._map = map_for_writing(self.file, nbytes)
                 self.array = self._map.array
         except OSError as error:
             raise StorageFull(f"Cannot map {size_text(nbytes)}: {error.strerror}.") from None
 
     def will_write(self, start: int, stop: int) -> None:
-        if self._map is not None and not self._disk and self.nbytes >= 4 * HUGE_PAGE:
+        if isinstance(self._map, FileMap) and not self._disk and self.nbytes >= 4 * HUGE_PAGE:
             self._map.ask_for_huge_pages(start, stop)
 
     def erase(self) -> None:

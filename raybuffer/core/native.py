@@ -1,6 +1,8 @@
 """What the compiled kernels are built from: raw copies, a prefetch, a fence and a generator."""
 
+import logging
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar, cast
 
 import numba
@@ -17,7 +19,20 @@ _INT = ir.IntType(32)
 
 def kernel(function: Function) -> Function:
     """Compiles on first use and caches the result on disk. Kernels check no bounds."""
-    return cast(Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+    return cast(Function, numba.njit(cache=_can_cache(), nogil=True, error_model="numpy")(function))
+
+
+@cache
+def _can_cache() -> bool:
+    try:
+        numba.njit(cache=True)(kernel)  # it looks for a directory at once, and compiles nothing yet
+    except RuntimeError:
+        logging.getLogger("raybuffer").warning(
+            "Each process will take some seconds to compile raybuffer's loops, since there is no "
+            "directory in which to cache them. Set NUMBA_CACHE_DIR to one that can be written."
+        )
+        return False
+    return True
 
 
 @intrinsic

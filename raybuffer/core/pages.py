@@ -1,4 +1,4 @@
-"""Mapping files so that huge pages can back them, which makes random reads a third faster.
+"""Mapping memory and files so that huge pages back them, and random reads are a third faster.
 
 Linux gives shared memory huge pages only on request, and only at addresses that are aligned to
 them, which Python's own `mmap` cannot ask for.
@@ -8,17 +8,42 @@ import contextlib
 import ctypes
 import mmap
 import os
+import sys
 from ctypes import c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
 import numpy as np
 
 HUGE_PAGE = 2 << 20
+_MMAP_ARGUMENTS = c_void_p, c_size_t, c_int, c_int, c_int, c_int64
 _MAP_FIXED = 0x10
 _MADV_COLLAPSE = 25  # from Linux 6.1
 
-_mmap = ctypes.CDLL(None, use_errno=True).mmap
-_mmap.argtypes, _mmap.restype = (c_void_p, c_size_t, c_int, c_int, c_int, c_int64), c_void_p
+
+def private_pages(nbytes: int) -> np.ndarray:
+    mapping = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+    with contextlib.suppress(OSError, AttributeError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapping, np.uint8)
+
+
+def map_for_writing(file: Any, nbytes: int) -> "FileMap | WindowsMap":
+    """Maps a whole file, which is first made at least that long."""
+    nbytes = max(nbytes, os.fstat(file.fileno()).st_size)
+    if sys.platform == "win32":
+        return WindowsMap(file, nbytes)
+    os.ftruncate(file.fileno(), nbytes)
+    return FileMap(file, writable=True)
+
+
+class WindowsMap:
+    """Windows lengthens a file by mapping it, and no other process reads this one."""
+
+    def __init__(self, file: Any, nbytes: int) -> None:
+        self.array = np.frombuffer(mmap.mmap(file.fileno(), nbytes), np.uint8)
+
+    def erase(self) -> None:
+        self.array[: mmap.PAGESIZE] = 0
 
 
 class FileMap:
@@ -32,7 +57,9 @@ class FileMap:
         self._start = -base % HUGE_PAGE
         access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
         address, flags = base + self._start, mmap.MAP_SHARED | _MAP_FIXED
-        if _mmap(address, nbytes, access, flags, file.fileno(), 0) != address:
+        map_at = ctypes.CDLL(None, use_errno=True).mmap
+        map_at.argtypes, map_at.restype = _MMAP_ARGUMENTS, c_void_p
+        if map_at(address, nbytes, access, flags, file.fileno(), 0) != address:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         self.__array_interface__ = {
             "shape": (nbytes,),

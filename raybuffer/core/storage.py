@@ -6,7 +6,8 @@ import numpy as np
 
 from raybuffer.core.copying import copy_blobs
 from raybuffer.core.layout import Column, Layout, inline_view
-from raybuffer.core.memory import Memory, carve, lay_out, machine_memory
+from raybuffer.core.machine import room_for_rows
+from raybuffer.core.memory import Memory, carve, lay_out
 from raybuffer.core.packed import NO_BYTES, Packed, compact
 from raybuffer.core.spec import Prioritized, Queue, Spec, device_of
 
@@ -72,7 +73,9 @@ class Storage(Source):
         self.arena = None
         if layout.outside and not device_of(spec.storage):
             unshared = 2 * slots * sum(column.nbytes for column in layout.outside)
-            self.arena = memory("arena", 1, min(max(unshared, 1 << 24), machine_memory() // 2))
+            self.arena = memory(
+                "arena", 1, min(max(unshared, 1 << 24), room_for_rows().nbytes // 2)
+            )
         blobs = NO_BYTES if self.arena is None else self.arena.array
         super().__init__(layout, self.arrays["records"], self.arrays["refs"], blobs)
         self._records_at = places["records"][2]

@@ -35,11 +35,19 @@ def parse_device(device: Any) -> torch.device:
 def usable_device(device: Any) -> torch.device:
     """The device, if this process has it."""
     found = parse_device(device)
-    if found.type == "cuda" and (found.index or 0) >= torch.cuda.device_count():
+    if found.type != "cuda":
+        return found
+    build = f"torch {torch.__version__} is built for CUDA {torch.version.cuda}"
+    if (found.index or 0) >= (count := torch.cuda.device_count()):
+        build = build if torch.version.cuda else f"torch {torch.__version__} has no CUDA"
+        raise ConfigError(f'"{found}" needs a CUDA GPU, but this process sees {count} ({build}).')
+    try:
+        torch.cuda.init()  # GPUs are counted without it, even under a driver that is too old
+    except RuntimeError as error:
         raise ConfigError(
-            f'"{found}" needs a CUDA GPU, but this process sees {torch.cuda.device_count()} '
-            f"(torch {torch.__version__})."
-        )
+            f'"{found}" cannot be used: {error} ({build}. If the NVIDIA driver is older than '
+            f"that, update it, or install a torch for an older CUDA.)"
+        ) from None
     return found
 
 

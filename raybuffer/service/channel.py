@@ -11,7 +11,7 @@ import ray
 from ray.exceptions import RayActorError, RayTaskError
 
 from raybuffer.core.errors import Closed, Error
-from raybuffer.core.memory import size_text
+from raybuffer.core.machine import size_text
 from raybuffer.service import ticker
 from raybuffer.service.inbox import REMIND_SECONDS
 from raybuffer.service.recipe import is_up

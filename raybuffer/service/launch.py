@@ -14,9 +14,10 @@ from raybuffer.core.errors import CheckpointError, Closed, ConfigError, NotReady
 from raybuffer.core.spec import Disk, Spec, check_room
 from raybuffer.service import notices, private_ray
 from raybuffer.service.channel import result_of
+from raybuffer.service.gpu_nodes import gpus_to_see
 from raybuffer.service.handle import Handle
 from raybuffer.service.options import Checkpoints, Placement
-from raybuffer.service.placement import bundle_indices, check_cluster, reserve
+from raybuffer.service.placement import check_rooms, reserve
 from raybuffer.service.recipe import NAMED, NAMESPACE, Recipe, find_actor
 from raybuffer.service.shard import Shard
 from raybuffer.service.teardown import STARTED, tear_down
@@ -32,6 +33,10 @@ _SHARD_OPTIONS = {
     "enable_task_events": False,
     # Calls that wait count against this, and at the limit would block those that they wait for.
     "max_concurrency": 100_000,
+}
+# An older Ray hides every GPU from an actor that reserves none.
+_SEEING_EVERY_GPU = {
+    "runtime_env": {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
 }
 
 
@@ -68,9 +73,7 @@ def serve(
     private_ray.join(or_start=True)
     if name in names():
         raise _taken(name)
-    check_cluster(spec, placement)
-    bundles = bundle_indices(spec, placement)
-    group = reserve(spec, placement, detached, timeout)
+    group, bundles = reserve(spec, placement, detached, timeout)
     own_group = group if placement.group is None else None
     recipe = Recipe(secrets.token_hex(8), name, spec, placement, own_group, restore, checkpoints)
     shards = STARTED[recipe.token] = []
@@ -78,6 +81,7 @@ def serve(
         for index, bundle in enumerate(bundles):
             shards.append(_start_shard(recipe, index, group, bundle, detached))
         _wait_until_started(recipe, shards, timeout)
+        check_rooms(spec, placement, [result_of(shard.room.remote()) for shard in shards])
         result_of(shards[0].begin.remote())
         replay = Handle(recipe, shards, spec, is_owner=True)
         for notice in result_of(replay.stats()).notices:
@@ -122,6 +126,7 @@ def _start_shard(recipe: Recipe, index: int, group: Any, bundle: int, detached: 
         num_gpus=placement.gpus,
         resources=placement.resources,
         **_SHARD_OPTIONS,
+        **(_SEEING_EVERY_GPU if gpus_to_see(recipe.spec, placement) else {}),
     )
     try:
         return options.remote(recipe, index)

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import secrets
 import threading
 import time
@@ -17,7 +18,7 @@ from raybuffer.core.errors import Closed, DataLost
 from raybuffer.core.ids import shards_of
 from raybuffer.service import ticker, wire
 from raybuffer.service.channel import SHUT_DOWN, Channel, ReadTickets, plain
-from raybuffer.service.recipe import is_up
+from raybuffer.service.recipe import is_through_client, is_up
 from raybuffer.service.wire import Caller, Ticket
 
 logger = logging.getLogger("raybuffer")
@@ -73,7 +74,8 @@ class Link:
         return Caller(self.id, self._born, (channel or self.channel).after())
 
     def writer_caller(self) -> Caller:
-        return Caller(self.id, self._born, {})
+        """Ray Client opens a write's reply elsewhere, so there only a read tells of a loss."""
+        return Caller(self.id, math.inf if is_through_client(self.actors[0]) else self._born, {})
 
     def lead(self, preferred: int | None = None) -> int:
         """The shards take turns to lead reads, so that none is on the path of every row."""

@@ -17,7 +17,7 @@ from raybuffer.core.limit import (
     total,
     why_read_waits,
 )
-from raybuffer.core.memory import machine_memory, size_text
+from raybuffer.core.machine import room_for_rows, size_text
 from raybuffer.core.native import generator
 from raybuffer.core.reads import Delivery, Fetch, fetch, fetched_view, with_slots
 from raybuffer.core.selection import Selection, concatenate, detach
@@ -36,7 +36,7 @@ class Reading:
     def __init__(self, shard: "Shard") -> None:
         self._shard, self._peers = shard, shard.peers
         self._wants: dict[Wait, int] = {}
-        self._most_bytes = machine_memory() // 4
+        self._most_bytes = room_for_rows().nbytes // 4
         self._unmet = 0
         # Spares have their own generator, so that they leave the seeded order of batches alone.
         self._spare_rng = generator(None)

@@ -18,6 +18,7 @@ from ray.exceptions import RayTaskError
 from raybuffer.core.errors import Closed, DataLost, Error
 from raybuffer.core.layout import layout_from
 from raybuffer.core.limit import Census, balance, slack_of, total
+from raybuffer.core.machine import Room, room_for_rows
 from raybuffer.core.reads import Delivery, Fetch, fetched_view
 from raybuffer.core.ring import Ring
 from raybuffer.core.spec import Spec, View, device_of, with_layout
@@ -97,6 +98,9 @@ class Shard:
 
     async def get_recipe(self) -> Recipe:
         return self.recipe
+
+    async def room(self) -> tuple[str, Room]:
+        return ray.get_runtime_context().get_node_id(), room_for_rows()
 
     async def begin(self) -> None:
         """Called once all the shards exist."""

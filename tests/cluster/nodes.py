@@ -16,8 +16,8 @@ _RUNNING = []
 class Nodes:
     """`job` runs functions on the cluster, and `another_job()` is a second driver."""
 
-    def __init__(self, variables, nodes):
-        self.job = Job(variables)
+    def __init__(self, variables, nodes, prefix=()):
+        self.job = Job(variables, prefix)
         self.environment = variables | {"RAY_ADDRESS": self.job(_start, nodes)}
 
     def another_job(self):
@@ -25,12 +25,19 @@ class Nodes:
 
 
 @contextlib.contextmanager
-def cluster_of(**nodes):
-    """Each argument names a node and gives its options. The first is the head."""
+def cluster_of(variables=(), prefix=(), /, **nodes):
+    """Each keyword names a node and gives its options. The first is the head.
+
+    The cluster runs with those `variables` in its environment, under the command `prefix`.
+    """
     # Not under pytest's tmp_path, which is too long for the paths of Ray's sockets.
     with tempfile.TemporaryDirectory(prefix="rb", ignore_cleanup_errors=True) as directory:
-        token = {"RAY_AUTH_TOKEN": "a-token-for-tests"}
-        cluster = Nodes(environment(Path(directory), RAY_TMPDIR=directory, **token), nodes)
+        settings = {
+            "RAY_AUTH_TOKEN": "a-token-for-tests",
+            "RAY_TMPDIR": directory,
+            **dict(variables),
+        }
+        cluster = Nodes(environment(Path(directory), **settings), nodes, prefix)
         with contextlib.closing(cluster.job):
             yield cluster
 
@@ -50,6 +57,13 @@ def nodes_of(replay):
     """The name of each shard's node."""
     names = {node["NodeID"]: node["NodeName"] for node in ray.nodes()}
     return [names[shard.node_id] for shard in ray.get(replay.stats()).shards]
+
+
+def homes_of(group):
+    """The name of each bundle's node."""
+    names = {node["NodeID"]: node["NodeName"] for node in ray.nodes()}
+    homes = ray.util.placement_group_table(group)["bundles_to_node_id"]
+    return [names.get(homes[index]) for index in sorted(homes)]
 
 
 def live_groups():

@@ -8,7 +8,8 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import raybuffer as rb
-from tests.cluster.nodes import cluster_of, eventually, live_groups, nodes_of
+from raybuffer.service.placement import reserve
+from tests.cluster.nodes import cluster_of, eventually, homes_of, live_groups, nodes_of
 
 SPEC = rb.Spec(100)
 KIBIBYTE_ROWS = {"obs": rb.Field((1024,), "uint8")}
@@ -110,4 +111,42 @@ def test_a_buffer_too_large_for_any_node_is_refused_without_a_wait(job):
         sizes = r"needs 2\.\d+ GiB of memory, but the largest node offers 1 GiB"
         with pytest.raises(rb.PlacementError, match=sizes):
             rb.serve(rb.Spec(2**21, KIBIBYTE_ROWS), timeout=None)
+        assert live_groups() == []
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize(
+    ("storage", "expected"), [("cuda", {"one_gpu", "two_gpus"}), ("cuda:1", {"two_gpus"})]
+)
+def test_cuda_storage_goes_where_its_gpu_is_and_reserves_none_of_it(job, storage, expected, shards):
+    @job
+    def _():
+        for strategy in ("SPREAD", "PACK") * 4:
+            placement = rb.Placement(shards, strategy=strategy)
+            group, _ = reserve(rb.Spec(100, storage=storage), placement, False, 30)
+            assert set(homes_of(group)) <= expected
+            assert [set(bundle) for bundle in group.bundle_specs] == [{"memory"}] * shards
+            ray.util.remove_placement_group(group)
+
+
+def test_cuda_storage_takes_the_bundles_of_the_callers_group_that_are_beside_a_gpu(job):
+    @job
+    def _():
+        spec = rb.Spec(100, storage="cuda")
+        group = ray.util.placement_group([{"CPU": 0.5}, {"GPU": 1}])
+        assert reserve(spec, rb.Placement(2, group=group), False, 30)[1] == [1, 1]
+        without = ray.util.placement_group([{"CPU": 0.5}])
+        with pytest.raises(rb.PlacementError, match='needs a bundle on a node that has "cuda"'):
+            rb.serve(spec, rb.Placement(group=without))
+        for each in (group, without):
+            ray.util.remove_placement_group(each)
+
+
+def test_a_large_buffer_that_no_node_came_for_is_refused_with_its_size(job):
+    @job
+    def _():
+        with pytest.raises(rb.PlacementError, match=r"largest node offers 1 GiB.*Waited 0.5 s"):
+            rb.serve(rb.Spec(2**21, KIBIBYTE_ROWS), timeout=0.5)
+        with pytest.raises(rb.ConfigError, match=r"a node with 3 CUDA GPUs.*Waited 0.5 s"):
+            rb.serve(rb.Spec(100, storage="cuda:2"), timeout=0.5)
         assert live_groups() == []
