@@ -42,7 +42,7 @@ class Keeper:
         try:
             self._call()
             return self._answer()[0]
-        except (ConnectionError, PermissionError):
+        except OSError:
             self._hang_up()
             return {}
 
@@ -54,7 +54,7 @@ class Keeper:
             with contextlib.suppress(OSError):
                 return self._hand_over(files)
         try:
-            self._start()
+            self._reach()
             self._hand_over(files)
         except (OSError, subprocess.CalledProcessError) as error:
             self._hang_up()
@@ -75,6 +75,13 @@ class Keeper:
             with contextlib.suppress(OSError):
                 send(self._line, {}, end=True)
 
+    def _reach(self) -> None:
+        try:
+            self._call()
+        except ConnectionRefusedError:
+            self._start()
+        self._answer()
+
     def _start(self) -> None:
         context = ray.get_runtime_context()
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
@@ -93,7 +100,6 @@ class Keeper:
                 start_new_session=True,  # out of the process group that Ray kills with a worker
                 check=True,
             )
-        self._answer()
 
     def _call(self) -> None:
         self._hang_up()

@@ -117,7 +117,7 @@ def start_asking(orders: Orders) -> int:
 def exit_once_given_up(orders: Orders, keeper: int) -> NoReturn:
     """Exits with 0 only on Ray's word that the shard will not restart."""
     try:
-        os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+        os.closerange(3, 1 + max(map(int, os.listdir("/proc/self/fd"))))
         sys.path[:] = orders.path
         import asyncio
 

@@ -81,15 +81,15 @@ def serve(
         for index, bundle in enumerate(bundles):
             shards.append(_start_shard(recipe, index, group, bundle, detached))
         _wait_until_started(recipe, shards, timeout)
-        check_rooms(spec, placement, [result_of(shard.room.remote()) for shard in shards])
+        found = [result_of(ref) for ref in [shard.conditions.remote() for shard in shards]]
+        check_rooms(spec, placement, [(each.node, each.room) for each in found])
         result_of(shards[0].begin.remote())
-        replay = Handle(recipe, shards, spec, is_owner=True)
-        for notice in result_of(replay.stats()).notices:
-            notices.say_once(recipe.token, notice)
     except BaseException:
         tear_down(recipe, shards, gently=False)
         raise
-    return replay
+    for obstacle in filter(None, (each.crash_obstacle for each in found)):
+        notices.say_once(recipe.token, notices.no_crash_survival(obstacle))
+    return Handle(recipe, shards, spec, is_owner=True)
 
 
 def connect(name: str) -> Handle:

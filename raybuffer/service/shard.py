@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Coroutine
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import ray
@@ -45,6 +45,14 @@ logger = logging.getLogger("raybuffer")
 
 CHORES_SECONDS = 0.5
 _REPEATS_SECONDS = 20  # after a restart, for Ray to repeat the calls that were in flight
+
+
+class Conditions(NamedTuple):
+    """What a shard found where it started."""
+
+    node: str
+    room: Room
+    crash_obstacle: str | None
 
 
 class Shard:
@@ -99,8 +107,9 @@ class Shard:
     async def get_recipe(self) -> Recipe:
         return self.recipe
 
-    async def room(self) -> tuple[str, Room]:
-        return ray.get_runtime_context().get_node_id(), room_for_rows()
+    async def conditions(self) -> Conditions:
+        node = ray.get_runtime_context().get_node_id()
+        return Conditions(node, room_for_rows(), self._durable.crash_obstacle)
 
     async def begin(self) -> None:
         """Called once all the shards exist."""

@@ -12,6 +12,8 @@ STARTED: dict[str, list[Any]] = {}
 
 
 def tear_down(recipe: Recipe, shards: list[Any], gently: bool = True) -> None:
+    # Another handle may have ended them, or they may be of a Ray that has since been shut down.
+    shards = [each for index, each in enumerate(shards) if _bears(each, recipe.shard_name(index))]
     if gently and (closing := [shard.close.remote() for shard in shards if is_up(shard)]):
         ray.wait(closing, num_returns=len(closing), timeout=5)
     for shard in shards:
@@ -26,7 +28,6 @@ def tear_down(recipe: Recipe, shards: list[Any], gently: bool = True) -> None:
 
 
 def _bears(actor: Any, name: str) -> bool:
-    """The name may by now be another service's."""
     try:
         return find_actor(name)._actor_id == actor._actor_id
     except ValueError:

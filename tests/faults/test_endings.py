@@ -103,3 +103,16 @@ def test_a_keeper_ends_with_its_nodes_ray_though_no_head_is_left_to_ask():
         kill(owner, *(psutil.Process(of_ray[name]) for name in ("gcs_server", "raylet")))
 
         eventually(lambda: is_gone(keeper) and not files & files_in_use())
+
+
+def shut_down_a_stale_copy():
+    first = rb.serve(rb.Spec(4), name="ending")
+    stale = rb.connect("ending")
+    first.shutdown()
+    with rb.serve(rb.Spec(4), name="ending") as second:
+        stale.shutdown()
+        return len(second)
+
+
+def test_a_handle_of_an_ended_service_cannot_end_the_next_of_its_name(cluster):
+    assert cluster.job(shut_down_a_stale_copy) == 0

@@ -22,7 +22,7 @@ from tests.faults.rows import get, held, numbers, rows, schema
 @pytest.fixture
 def said(caplog):
     caplog.set_level(logging.WARNING, "raybuffer")
-    return lambda: [each.getMessage() for each in caplog.records if each.name == "raybuffer"]
+    return lambda: [each.getMessage() for each in caplog.records if each.module == "notices"]
 
 
 def read_in_every_way(replay):
@@ -69,13 +69,12 @@ def test_a_node_without_files_in_memory_is_named_once_and_its_loss_is_told(
     monkeypatch.setattr(launch, "_Shard", ray.remote(InSandbox))
     replay = serve(rb.Spec(10, schema()), rb.Placement(2))
 
-    crash, calls = said()
-    assert "will not survive a crash" in crash and "read by calls" in calls
-    assert all(
-        "Function not implemented" in each and "allows memfd_create" in each for each in said()
-    )
+    (crash,) = said()
     get(replay.store(rows(range(10))))
     assert not read_in_every_way(replay)
+    _, calls = said()
+    assert "will not survive a crash" in crash and "read by calls" in calls
+    assert all("not implemented" in each and "allows memfd_create" in each for each in said())
     assert list(get(replay.stats()).notices) == said() == [crash, calls]
     assert flags(replay) == {(False, False)}
 
