@@ -1,10 +1,12 @@
 # ray up configs/cluster/ray_up.yaml        (from the repository's root)
 #
 # Installs raybuffer over SSH on hosts that you already have, starts Ray on them, serves
-# replay.yaml and runs the example against it. Fill in the addresses and the user. Each host needs
-# Python 3.11 or later, in the same version. For a cloud, swap `provider` and add node types.
+# replay.yaml and runs the example against it. Fill in the addresses, the user and the key. Each
+# host needs rsync and Python 3.10 or later, in the same version. For a cloud, swap `provider` and
+# add node types.
 cluster_name: raybuffer
-auth_mode: token # `ray up` copies this machine's token to every node
+# `ray up` copies this machine's token to every node. Before Ray 2.61 it cannot, and refuses this line.
+auth_mode: token
 
 provider:
   type: local
@@ -12,6 +14,9 @@ provider:
   worker_ips: [192.0.2.11, 192.0.2.12]
 auth:
   ssh_user: ubuntu
+  # Copied to the head, which logs in to the workers with it. So make one for this cluster alone,
+  # without a passphrase, and authorize it on every host.
+  ssh_private_key: ~/.ssh/raybuffer
 min_workers: 2
 max_workers: 2
 
@@ -22,13 +27,17 @@ rsync_filter: [.gitignore]
 
 setup_commands:
   - python3 -m venv ~/raybuffer-env
-  - ~/raybuffer-env/bin/pip install --quiet "$HOME/raybuffer[examples,metrics]"
+  # raybuffer alone would accept a Ray that ignores the token.
+  - ~/raybuffer-env/bin/pip install "$HOME/raybuffer[examples,metrics]" "ray>=2.61"
   # Ray runs every command, `ray exec` and `ray down` included, in an interactive shell.
   - grep -q raybuffer-env ~/.bashrc || echo 'source ~/raybuffer-env/bin/activate' >> ~/.bashrc
 
 head_start_ray_commands:
   - ray stop
+  # With the local provider, autoscaler v2 counts the head as one of `min_workers`, and then takes
+  # it for terminated. v1 does neither. Without the URL, Ray posts one report with statistics off.
   - >-
+    RAY_enable_autoscaler_v2=0 RAY_USAGE_STATS_REPORT_URL=disabled://none
     ray start --head --port=6379 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
   # The head now starts the workers, and each installs torch first.
