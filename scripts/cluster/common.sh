@@ -6,6 +6,8 @@
 #                       config is the default one, and otherwise nothing)
 #   RAYBUFFER_NODES     how many nodes to wait for, the head included (default: 1)
 #   RAYBUFFER_TIMEOUT   how many seconds a wait may take (default: 300)
+#   RAYBUFFER_ALLOW_NO_TOKEN
+#                       1 accepts a Ray before 2.52, which has no token. A later Ray still uses one.
 set -euo pipefail
 
 scripts=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
@@ -40,9 +42,23 @@ for program in python ray raybuffer; do
 done
 [[ $nodes =~ ^[1-9][0-9]*$ ]] || fail "RAYBUFFER_NODES must be a whole number above 0, not '$nodes'."
 [[ $timeout =~ ^[1-9][0-9]*$ ]] || fail "RAYBUFFER_TIMEOUT must be whole seconds, not '$timeout'."
-[[ ${RAY_AUTH_MODE:-token} == token ]] ||
-  fail "RAY_AUTH_MODE is '$RAY_AUTH_MODE'. Without a token, anyone who can reach a Ray port can run code."
 
-export RAY_AUTH_MODE=token
+# An older Ray would ignore RAY_AUTH_MODE, and let anyone in.
+ray_version=$(python -c 'from importlib.metadata import version; print(version("ray"))' 2>/dev/null) ||
+  fail "$(command -v python) has no Ray. Activate the environment where raybuffer is installed."
+IFS=. read -r major minor _ <<<"$ray_version"
+danger="Without a token, anyone who can reach a Ray port can run code."
+if ((major > 2 || minor >= 52)); then
+  [[ ${RAY_AUTH_MODE:-token} == token ]] || fail "RAY_AUTH_MODE is '$RAY_AUTH_MODE'. $danger"
+  export RAY_AUTH_MODE=token
+elif [[ ${RAYBUFFER_ALLOW_NO_TOKEN:-} == 1 ]]; then
+  unset RAY_AUTH_MODE
+  say "warning: Ray $ray_version has no token authentication. $danger"
+else
+  fail "Ray $ray_version has no token authentication, which came in Ray 2.52. $danger" \
+    "Upgrade Ray or, on a network where you trust everyone, set RAYBUFFER_ALLOW_NO_TOKEN=1."
+fi
+uses_token() { [[ -n ${RAY_AUTH_MODE:-} ]]; }
+
 # Ray posts one report even with usage statistics off, unless it has nowhere to post to.
 export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled://none

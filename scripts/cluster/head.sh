@@ -12,9 +12,15 @@ resolve "$1"
 # A mistake in the config should not leave a Ray behind.
 raybuffer plan -- "$config" || fail "nothing was started."
 
-ray get-auth-token --generate >/dev/null
+token_hint=
+if uses_token; then
+  ray get-auth-token --generate >/dev/null
+  token_hint="RAY_AUTH_TOKEN=<what 'ray get-auth-token' prints here> "
+fi
 ray start --head --node-ip-address="$ip" --port="$port" "${@:2}" || fail "the Ray head did not start."
-say "a worker joins with: RAY_AUTH_TOKEN=<what 'ray get-auth-token' prints here> worker.sh $RAY_ADDRESS"
+# A SLURM job's Ray ends with it, and 'ray stop' would end that of the user's other jobs too.
+[[ -z ${SLURM_JOB_ID:-} ]] || exec "$scripts/serve.sh"
+say "a worker joins with: ${token_hint}worker.sh $RAY_ADDRESS"
 
 "$scripts/serve.sh" || {
   status=$?

@@ -6,7 +6,7 @@
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname -- "${BASH_SOURCE[0]}")/common.sh"
 [[ $# -gt 0 && $1 != -* ]] || usage
-[[ -n ${RAY_AUTH_TOKEN:-} || -s ${RAY_AUTH_TOKEN_PATH:-$HOME/.ray/auth_token} ]] ||
+! uses_token || [[ -n ${RAY_AUTH_TOKEN:-} || -s ${RAY_AUTH_TOKEN_PATH:-$HOME/.ray/auth_token} ]] ||
   fail "there is no token here. Set RAY_AUTH_TOKEN to what 'ray get-auth-token' prints on the head."
 resolve "$1"
 
@@ -20,5 +20,7 @@ done
 # This host's address on the network that leads to the head.
 own=$(python -c 'import socket, sys
 print(socket.create_connection(sys.argv[1:]).getsockname()[0])' "$ip" "$port")
-ray start --address="$RAY_ADDRESS" --node-ip-address="$own" "${@:2}" ||
+# The port opens long before a slow head is ready. Ray asks every 2 s, and by itself only 20 times.
+RAY_NUM_REDIS_GET_RETRIES=${RAY_NUM_REDIS_GET_RETRIES:-$((20 + timeout / 2))} \
+  ray start --address="$RAY_ADDRESS" --node-ip-address="$own" "${@:2}" ||
   fail "Ray did not start here, or stopped with an error."

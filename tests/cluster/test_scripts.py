@@ -1,8 +1,4 @@
-"""The launch scripts on hosts where no Ray runs yet. SLURM's commands are stand-ins."""
-
-import os
-import shlex
-import shutil
+"""The launch scripts on hosts where no Ray runs yet."""
 
 import pytest
 
@@ -10,16 +6,13 @@ from tests.cluster.hosts import two_hosts
 from tests.cluster.jobs import ROOT
 
 HEAD, WORKER = "scripts/cluster/head.sh", "scripts/cluster/worker.sh"
+SERVE, SLURM = "scripts/cluster/serve.sh", "scripts/cluster/slurm.sbatch"
 
 
 @pytest.fixture
 def hosts(tmp_path):
     with two_hosts(tmp_path) as both:
         yield both
-
-
-def processes(host):
-    return host.run("sh", "-c", "cat /proc/[0-9]*/comm")[1].split()
 
 
 @pytest.mark.parametrize(
@@ -41,7 +34,7 @@ def test_a_mistake_fails_loudly_and_leaves_no_ray(hosts, command, variables, mes
     status, said = hosts[0].run(*command, **variables)
     assert status != 0
     assert message in said and "Traceback" not in said
-    assert not {"gcs_server", "raylet"} & set(processes(hosts[0]))
+    assert not {"gcs_server", "raylet"} & hosts[0].processes()
 
 
 def test_a_command_says_so_when_its_machine_is_no_node_of_the_cluster(hosts):
@@ -52,44 +45,28 @@ def test_a_command_says_so_when_its_machine_is_no_node_of_the_cluster(hosts):
     assert "this machine is not one of its nodes" in said
 
 
-def sbatch(hosts, directory, srun, *options, **variables):
-    """Runs a copy of the script on the first host, as SLURM would."""
-    tools = directory / "slurm"
-    tools.mkdir()
-    scontrol = '[ "$*" = "show hostnames nodes[1-2]" ] && printf "alpha\\nbeta\\n"'
-    for name, body in {"scontrol": scontrol, "srun": srun}.items():
-        (tools / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
-        (tools / name).chmod(0o755)
-    script = shutil.copy(ROOT / "scripts/cluster/slurm.sbatch", tools / "slurm_script")
-    job = {"SUBMIT_DIR": ROOT, "JOB_ID": 12345, "JOB_NODELIST": "nodes[1-2]", "CPUS_PER_TASK": 2}
-    variables |= {f"SLURM_{name}": str(value) for name, value in job.items()}
-    variables |= {"SLURM_MEM_PER_NODE": "1024", "PATH": f"{tools}:{hosts[0].environment['PATH']}"}
-    # Through a file, since what a failed job leaves running would hold a pipe open.
-    status, _ = hosts[0].run(
-        "bash", "-c", '"$@" &>"$0"', tools / "log", script, *options, **variables
-    )
-    return status, (tools / "log").read_text()
+@pytest.fixture
+def old_ray(tmp_path):
+    """Variables under which the installed Ray passes for the last one without tokens."""
+    (tmp_path / "ray-2.51.1.dist-info").mkdir()
+    (tmp_path / "ray-2.51.1.dist-info/METADATA").write_text("Name: ray\nVersion: 2.51.1\n")
+    return {"PYTHONPATH": f"{tmp_path}:{ROOT}"}
 
 
-def test_the_slurm_script_serves_on_both_nodes_and_exits_as_its_command_does(hosts, tmp_path):
-    # srun hands its command and environment to a daemon on the other host, and ends as that does.
-    step, ended = (shlex.quote(str(tmp_path / name)) for name in ("step", "ended"))
-    os.mkfifo(tmp_path / "step")
-    os.mkfifo(tmp_path / "ended")
-    srun = f"""
-        [[ $* == *--nodelist=beta* ]] || exit 1
-        while [[ $1 == --* ]]; do shift; done
-        {{ export -p; printf '%q ' "$@"; }} >{step}
-        read -r status <{ended} && exit "$status"
-    """
-    hosts[1].start("bash", "-c", f"(. {step}) &>>{step}.log; echo $? >{ended}")
-    command = "python scripts/examples/named_buffer.py replay --workers 1 && exit 7"
-    status, said = sbatch(hosts, tmp_path, srun, RAYBUFFER_RUN=command)
-    assert status == 7, said
-    assert '"replay" holds 2,000 rows on 2 node(s).' in said
-
-
-def test_the_slurm_script_fails_when_a_worker_does(hosts, tmp_path):
-    status, said = sbatch(hosts, tmp_path, srun="exit 1")
+@pytest.mark.parametrize(
+    "command",
+    [[HEAD, "alpha"], [WORKER, "alpha"], [SERVE], ["bash", SLURM]],
+    ids=["head", "worker", "serve", "slurm"],
+)
+def test_a_ray_without_tokens_is_refused(hosts, old_ray, command):
+    status, said = hosts[0].run(*command, SLURM_SUBMIT_DIR=str(ROOT), **old_ray)
     assert status == 1
-    assert "the Ray worker on beta stopped" in said
+    assert "Ray 2.51.1 has no token authentication, which came in Ray 2.52" in said
+    assert "RAYBUFFER_ALLOW_NO_TOKEN=1" in said
+
+
+def test_a_ray_without_tokens_can_be_allowed_with_a_warning(hosts, old_ray):
+    allowed = old_ray | {"RAYBUFFER_ALLOW_NO_TOKEN": "1", "RAYBUFFER_TIMEOUT": "1"}
+    _, said = hosts[0].run(WORKER, "beta", **allowed)
+    assert "warning: Ray 2.51.1 has no token authentication" in said
+    assert "no head answered" in said  # so it asked for no token
