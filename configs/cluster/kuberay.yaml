@@ -3,6 +3,12 @@
 # Starts a cluster with CPU and GPU workers, serves a buffer on a GPU and runs the example against
 # it. The cluster and the buffer stay up until `kubectl delete rayjob raybuffer`.
 # Build the image from the Dockerfile beside this file, and name it below.
+#
+# Only a process in a shard's own container can read its memory: a sidecar or another pod cannot.
+# So the example's learner is a Ray task on the GPU worker, not the job's driver on the head.
+#
+# KubeRay would offer a container's whole limit as `memory`, and Ray would take 30% more for its
+# object store. So each group states both, leaving room for the processes themselves.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -15,7 +21,8 @@ spec:
     authOptions:
       mode: token # the operator makes the token, and keeps it in a Secret
     headGroupSpec:
-      rayStartParams: {num-cpus: "0"}
+      # Without `memory`, no shard lands here.
+      rayStartParams: {num-cpus: "0", memory: "0", object-store-memory: "1073741824"} # 1Gi
       template:
         spec:
           containers:
@@ -27,6 +34,7 @@ spec:
                 - {name: RAYBUFFER_NODES, value: "4"} # the head and every replica below
                 - {name: RAYBUFFER_TIMEOUT, value: "900"}
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+                - {name: RAY_USAGE_STATS_REPORT_URL, value: "disabled://none"} # or it posts one report
               resources:
                 requests: {cpu: "2", memory: 8Gi}
                 limits: {cpu: "2", memory: 8Gi}
@@ -35,7 +43,7 @@ spec:
         replicas: 2
         minReplicas: 2
         maxReplicas: 2
-        rayStartParams: {}
+        rayStartParams: {memory: "4294967296", object-store-memory: "1073741824"} # 4Gi, 1Gi
         template:
           spec:
             containers:
@@ -48,7 +56,7 @@ spec:
         replicas: 1
         minReplicas: 1
         maxReplicas: 1
-        rayStartParams: {}
+        rayStartParams: {memory: "8589934592", object-store-memory: "2147483648"} # 8Gi, 2Gi
         template:
           spec:
             tolerations:

@@ -1,4 +1,4 @@
-"""The launchers that need Kubernetes or SSH are checked here, without being run."""
+"""What can be checked in the launchers' files without running them."""
 
 import re
 import shutil
@@ -9,13 +9,17 @@ from pathlib import Path
 import jsonschema
 import kubernetes_validate
 import pytest
-import tomllib
 import yaml
 from packaging.requirements import Requirement
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 import raybuffer as rb
 from tests.cluster.jobs import ROOT
+
+try:
+    import tomllib
+except ModuleNotFoundError:  # Python 3.10, where pytest brings tomli
+    import tomli as tomllib
 
 CONFIGS = ROOT / "configs" / "cluster"
 
@@ -91,6 +95,24 @@ def test_the_kuberay_image_has_a_ray_that_raybuffer_accepts():
     assert f"rayproject/ray:{version}-" in (CONFIGS / "Dockerfile").read_text()
     needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     assert version in next(each for each in map(Requirement, needs) if each.name == "ray").specifier
+
+
+def test_the_kuberay_image_has_the_tested_torch_unless_told_otherwise():
+    dockerfile = (CONFIGS / "Dockerfile").read_text()
+    [version] = re.findall(r"^ARG TORCH_VERSION=(.+)", dockerfile, re.MULTILINE)
+    assert f"torch=={version}" in (ROOT / "constraints.txt").read_text().splitlines()
+    assert re.search(rf"TORCH_VERSION={version} +CUDA [\d.]+, NVIDIA driver \d+", dockerfile)
+    assert re.search(r'^RUN pip install .*"torch==\$TORCH_VERSION"', dockerfile, re.MULTILINE)
+
+
+def test_no_kuberay_pod_offers_ray_more_memory_than_its_processes_leave():
+    cluster = read("kuberay.yaml")["spec"]["rayClusterSpec"]
+    for group in [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]:
+        [container] = group["template"]["spec"]["containers"]
+        limits, given = container["resources"]["limits"], group["rayStartParams"]
+        offered = int(given["memory"]) + int(given["object-store-memory"])
+        processes = 1 + 0.5 * int(limits["cpu"])  # Gi: Ray's own, and one with torch for each CPU
+        assert offered / 2**30 + processes <= int(limits["memory"].removesuffix("Gi"))
 
 
 def test_the_ray_up_file_fits_rays_schema_and_waits_for_its_own_hosts():

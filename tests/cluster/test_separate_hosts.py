@@ -1,25 +1,31 @@
 """One cluster on two hosts that share no memory, started by head.sh and worker.sh."""
 
+import contextlib
 import json
 import socket
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import ray
 
 import raybuffer as rb
 from tests.cluster.hosts import SMALL_NODE, finish, two_hosts
+from tests.cluster.nodes import eventually
 
-TOKEN = {"RAY_AUTH_TOKEN": "a-token-for-tests"}
+# The second is for a Ray too old to have tokens, and must not turn them off in any other.
+TOKEN = {"RAY_AUTH_TOKEN": "a-token-for-tests", "RAYBUFFER_ALLOW_NO_TOKEN": "1"}
 HEAD, WORKER = "scripts/cluster/head.sh", "scripts/cluster/worker.sh"
+EXAMPLE = "scripts/examples/named_buffer.py"
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     with two_hosts(tmp_path_factory.mktemp("hosts")) as (alpha, beta):
         # The worker comes first, so it has to wait for the head.
-        worker = beta.start(WORKER, "alpha", *SMALL_NODE, '--resources={"beta": 9}', **TOKEN)
+        more = '--resources={"beta": 9}', "--num-gpus=2"
+        worker = beta.start(WORKER, "alpha", *SMALL_NODE, *more, **TOKEN)
         options = *SMALL_NODE, "--include-dashboard=false"
         status, said = alpha.run(HEAD, "alpha", *options, RAYBUFFER_NODES="2", **TOKEN)
         assert status == 0, said
@@ -48,6 +54,41 @@ def test_the_cluster_refuses_another_token(cluster):
     status, said = cluster.beta.run("raybuffer", "ls", RAY_AUTH_TOKEN="another")
     assert status == 1
     assert "token is missing or incorrect" in said and "Traceback" not in said
+
+
+def shared_files(process):
+    """The inodes of the buffers' memory that a process maps."""
+    with contextlib.suppress(OSError), open(f"/proc/{process.pid}/maps") as maps:
+        return {line.split()[4] for line in maps if "memfd:raybuffer" in line}
+    return set()
+
+
+def a_learner_maps(shard_pid):
+    rows = shared_files(psutil.Process(shard_pid))
+    learners = [each for each in psutil.process_iter(["name"]) if each.info["name"] == "ray::learn"]
+    return any(shared_files(each) & rows for each in learners)
+
+
+def test_the_examples_learner_reads_the_shards_memory_and_shares_its_gpu(cluster):
+    """As under KubeRay: the driver is on the head, and the shard on a worker's (fake) GPU."""
+
+    @cluster.on_alpha
+    def shard_pid():
+        replay = rb.serve(rb.Spec(1000), rb.Placement(gpus=0.25), name="near", detached=True)
+        return ray.get(replay.stats()).shards[0].pid
+
+    endless = "--workers=1", "--steps=100", "--batches=1000000000"
+    example = cluster.alpha.start("python", EXAMPLE, "near", *endless, **TOKEN)
+    try:
+        assert cluster.on_beta(eventually, lambda: a_learner_maps(shard_pid), 120)
+        # Between them they fill one GPU, and leave the other whole.
+        assert cluster.on_beta(eventually, lambda: ray.available_resources()["GPU"] == 1, 20)
+        assert cluster.on_beta(
+            lambda: ray.get(ray.remote(num_gpus=1)(lambda: 1).remote(), timeout=60)
+        )
+    finally:
+        cluster.on_alpha(lambda: rb.connect("near").shutdown())
+        finish(example)
 
 
 def write(name, first):
