@@ -41,7 +41,10 @@ head_start_ray_commands:
     ray start --head --port=6379 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
   # The head now starts the workers, and each installs torch first.
-  - RAYBUFFER_NODES=3 RAYBUFFER_TIMEOUT=1800 bash ~/raybuffer/scripts/cluster/serve.sh
+  # `ray up` turns v2 on for each command here, and a driver would then choke on v1's log.
+  - >-
+    RAY_enable_autoscaler_v2=0
+    RAYBUFFER_NODES=3 RAYBUFFER_TIMEOUT=1800 bash ~/raybuffer/scripts/cluster/serve.sh
 
 worker_start_ray_commands:
   - ray stop

@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+from pathlib import Path
 
 import yaml
 
@@ -21,11 +22,12 @@ def test_ray_up_starts_every_worker_with_the_token_and_serves(tmp_path):
         }
         (head.home / "one_shard.yaml").write_text("{name: replay, capacity: 10}")
         tools = install_stand_ins(hosts, "ssh", "rsync")
-        (laptop.home / ".ssh").mkdir()
-        for key in (tools / "authorized", laptop.home / ".ssh/raybuffer"):
-            key.write_text("a key")
 
         config = yaml.safe_load((ROOT / "configs/cluster/ray_up.yaml").read_text())
+        key = laptop.home / Path(config["auth"]["ssh_private_key"]).relative_to("~")
+        key.parent.mkdir()
+        for copy in (key, tools / "authorized"):
+            copy.write_text("a key")
         config["provider"] |= {"head_ip": head.ip, "worker_ips": [each.ip for each in workers]}
         # The environment that these two would install is this one.
         del config["setup_commands"][:2]
@@ -45,7 +47,7 @@ def test_ray_up_starts_every_worker_with_the_token_and_serves(tmp_path):
         up = ["ray", "up", "--yes", "--no-config-cache", "up.yaml"]
         status, said = laptop.run("env", "--chdir", checkout, *up)
         assert status == 0, said
-        assert "served on alpha" in said
+        assert "served on alpha" in said and "Traceback" not in said
         token = (laptop.home / ".ray/auth_token").read_text()
         for host in (head, *workers):
             assert "raylet" in host.processes()
