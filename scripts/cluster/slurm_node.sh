@@ -7,11 +7,13 @@ leader=
 [[ -z ${RAYBUFFER_LOGS:-} ]] || mkdir -p -- "$RAYBUFFER_LOGS" ||
   fail "RAYBUFFER_LOGS must be a directory that can be made, not '$RAYBUFFER_LOGS'."
 
+owns_directory() { [[ -d $RAY_TMPDIR && -O $RAY_TMPDIR && ! -L $RAY_TMPDIR ]]; }
+
 # Makes the directory and starts the command in the background. Sets `leader` to its pid.
 start_on_node() {
   # Ray opens its own directory to every user, so that one goes inside a private one.
   mkdir -p -- "${RAY_TMPDIR%/*}/" && (umask 077 && mkdir -p -- "$RAY_TMPDIR") || true
-  [[ -d $RAY_TMPDIR && -O $RAY_TMPDIR && ! -L $RAY_TMPDIR ]] ||
+  owns_directory ||
     fail "cannot make $RAY_TMPDIR on $HOSTNAME. Set RAY_TMPDIR to a directory that every node has."
   # A process group tells this job's Ray from the others, all of which `ray stop` would end.
   set -m
@@ -34,9 +36,10 @@ wait_until_gone() {
 # Ends what start_on_node started, and removes the directory.
 clear_node() {
   trap '' TERM USR1 # a cancelled job's worker gets one from SLURM, and one from the batch script
-  [[ -n $leader ]] || return 0
-  kill -- "-$leader" 2>/dev/null || true
-  wait_until_gone 5 "-$leader" || kill -KILL -- "-$leader" 2>/dev/null || true
+  if [[ -n $leader ]] && kill -- "-$leader" 2>/dev/null; then
+    wait_until_gone 5 "-$leader" || kill -KILL -- "-$leader" 2>/dev/null || true
+  fi
+  owns_directory || return 0
   local logs=$RAY_TMPDIR/ray/session_latest/logs
   if [[ -n ${RAYBUFFER_LOGS:-} && -d $logs ]]; then
     cp -RT -- "$logs" "$RAYBUFFER_LOGS/$SLURM_JOB_ID-$HOSTNAME" || say "Ray's logs were not all kept."
