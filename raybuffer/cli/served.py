@@ -16,7 +16,7 @@ from raybuffer.cli import display
 from raybuffer.cli.cluster import address_option, join
 from raybuffer.cli.display import counted, json_option, plain, working
 from raybuffer.core import checks
-from raybuffer.core.memory import size_text
+from raybuffer.core.machine import size_text
 
 ANSWER_SECONDS = 30
 
@@ -186,7 +186,14 @@ def _readings(replay: "rb.Handle", every: float) -> Iterator[rb.Stats]:
 
 
 def _as_data(name: str, now: rb.Stats | None) -> dict[str, Any]:
-    return {"name": name} | (dataclasses.asdict(now) | {"restarts": now.restarts} if now else {})
+    if now is None:
+        return {"name": name}
+    return {
+        "name": name,
+        **dataclasses.asdict(now),
+        "restarts": now.restarts,
+        "notices": now.notices,
+    }
 
 
 def _tables(name: str, now: rb.Stats) -> Group:
@@ -208,4 +215,5 @@ def _tables(name: str, now: rb.Stats) -> Group:
         for index, shard in enumerate(now.shards)
     ]
     header = ("SHARD", "ROWS", "NODE", "PID", "RESTARTS")
-    return Group(display.table(totals), "", display.table(shards, header))
+    notices = [f"\n{plain(notice)}" for notice in now.notices]
+    return Group(display.table(totals), "", display.table(shards, header), *notices)

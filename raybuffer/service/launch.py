@@ -12,12 +12,12 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from raybuffer.core import checks
 from raybuffer.core.errors import CheckpointError, Closed, ConfigError, NotReady, PlacementError
 from raybuffer.core.spec import Disk, Spec, check_room
-from raybuffer.service import private_ray
+from raybuffer.service import notices, private_ray
 from raybuffer.service.channel import result_of
+from raybuffer.service.gpu_nodes import gpus_to_see
 from raybuffer.service.handle import Handle
-from raybuffer.service.keeper import Keeper
 from raybuffer.service.options import Checkpoints, Placement
-from raybuffer.service.placement import bundle_indices, check_cluster, reserve
+from raybuffer.service.placement import check_rooms, reserve
 from raybuffer.service.recipe import NAMED, NAMESPACE, Recipe, find_actor
 from raybuffer.service.shard import Shard
 from raybuffer.service.teardown import STARTED, tear_down
@@ -25,11 +25,19 @@ from raybuffer.service.wait import Wait
 
 MAX_NAME_LENGTH = 256
 
-_ENDLESS = {"max_restarts": -1, "max_task_retries": -1, "enable_task_events": False}
-_Keeper: Any = ray.remote(Keeper)
 _Shard: Any = ray.remote(Shard)
-# Calls that wait count against this, and at the limit would block the calls that they wait for.
-_CONCURRENCY = 100_000
+_SHARD_OPTIONS = {
+    "namespace": NAMESPACE,
+    "max_restarts": -1,
+    "max_task_retries": -1,
+    "enable_task_events": False,
+    # Calls that wait count against this, and at the limit would block those that they wait for.
+    "max_concurrency": 100_000,
+}
+# An older Ray hides every GPU from an actor that reserves none.
+_SEEING_EVERY_GPU = {
+    "runtime_env": {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
+}
 
 
 def serve(
@@ -65,17 +73,23 @@ def serve(
     private_ray.join(or_start=True)
     if name in names():
         raise _taken(name)
-    check_cluster(spec, placement)
-    bundles = bundle_indices(spec, placement)
-    group = reserve(spec, placement, detached, timeout)
+    group, bundles = reserve(spec, placement, detached, timeout)
     own_group = group if placement.group is None else None
     recipe = Recipe(secrets.token_hex(8), name, spec, placement, own_group, restore, checkpoints)
+    shards = STARTED[recipe.token] = []
     try:
-        shards = _start(recipe, group, bundles, detached, timeout)
+        for index, bundle in enumerate(bundles):
+            shards.append(_start_shard(recipe, index, group, bundle, detached))
+        _wait_until_started(recipe, shards, timeout)
+        check_rooms(spec, placement, [result_of(shard.room.remote()) for shard in shards])
+        result_of(shards[0].begin.remote())
+        replay = Handle(recipe, shards, spec, is_owner=True)
+        for notice in result_of(replay.stats()).notices:
+            notices.say_once(recipe.token, notice)
     except BaseException:
-        tear_down(recipe, gently=False)
+        tear_down(recipe, shards, gently=False)
         raise
-    return Handle(recipe, shards, spec, is_owner=True)
+    return replay
 
 
 def connect(name: str) -> Handle:
@@ -87,7 +101,7 @@ def connect(name: str) -> Handle:
             f"Set RAY_ADDRESS, or call ray.init(address=...) first."
         )
     try:
-        recipe = result_of(find_actor(NAMED + name).recipe.remote())
+        recipe = result_of(find_actor(NAMED + name).get_recipe.remote())
         shards = [find_actor(recipe.shard_name(index)) for index in range(recipe.shards)]
         return Handle(recipe, shards, result_of(shards[0].describe.remote()))
     except (ValueError, Closed):
@@ -102,34 +116,27 @@ def names() -> list[str]:
     return sorted(name.removeprefix(NAMED) for name in ours if name.startswith(NAMED))
 
 
-def _start(
-    recipe: Recipe, group: Any, bundles: list[int], detached: bool, timeout: float | None
-) -> list[Any]:
-    placement, started = recipe.placement, STARTED.setdefault(recipe.token, [])
-    shards = []
-    for index, bundle in enumerate(bundles):
-        common = _ENDLESS | {
-            "namespace": NAMESPACE,
-            "lifetime": "detached" if detached else "non_detached",
-            "scheduling_strategy": PlacementGroupSchedulingStrategy(group, bundle),
-        }
-        try:
-            keeper = _Keeper.options(name=recipe.keeper_name(index), num_cpus=0, **common).remote(
-                recipe
-            )
-        except ValueError:
-            raise _taken(recipe.name) from None
-        started.append(keeper)
-        resources = {
-            "num_cpus": placement.cpus,
-            "num_gpus": placement.gpus,
-            "resources": placement.resources,
-        }
-        options = {"name": recipe.shard_name(index), "max_concurrency": _CONCURRENCY}
-        shards.append(_Shard.options(**options, **resources, **common).remote(recipe, index))
-        started.append(shards[-1])
+def _start_shard(recipe: Recipe, index: int, group: Any, bundle: int, detached: bool) -> Any:
+    placement = recipe.placement
+    options = _Shard.options(
+        name=recipe.shard_name(index),
+        lifetime="detached" if detached else "non_detached",
+        scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
+        num_cpus=placement.cpus,
+        num_gpus=placement.gpus,
+        resources=placement.resources,
+        **_SHARD_OPTIONS,
+        **(_SEEING_EVERY_GPU if gpus_to_see(recipe.spec, placement) else {}),
+    )
+    try:
+        return options.remote(recipe, index)
+    except ValueError:
+        raise _taken(recipe.name) from None
+
+
+def _wait_until_started(recipe: Recipe, shards: list[Any], timeout: float | None) -> None:
     # In its own group a shard is sure of its place, and a restore may rightly take long.
-    is_bounded = placement.group is not None and recipe.restore is None
+    is_bounded = recipe.placement.group is not None and recipe.restore is None
     wait = Wait(timeout if is_bounded else None)
     why = "are being restored" if recipe.restore else "are starting"
     if is_bounded:
@@ -148,8 +155,6 @@ def _start(
                 raise PlacementError(f"A shard could not start: {error}") from None
             except ray.exceptions.RayTaskError:
                 result_of(ref)
-    result_of(shards[0].begin.remote())
-    return shards
 
 
 def _restored(spec: Spec, restore: Any) -> tuple[Spec, str]:
