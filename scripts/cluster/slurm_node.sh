@@ -3,6 +3,7 @@
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname -- "${BASH_SOURCE[0]}")/common.sh"
 
+node=$(uname -n) # SLURM hands every node the first one's HOSTNAME
 leader=
 [[ -z ${RAYBUFFER_LOGS:-} ]] || mkdir -p -- "$RAYBUFFER_LOGS" ||
   fail "RAYBUFFER_LOGS must be a directory that can be made, not '$RAYBUFFER_LOGS'."
@@ -14,7 +15,7 @@ start_on_node() {
   # Ray opens its own directory to every user, so that one goes inside a private one.
   mkdir -p -- "${RAY_TMPDIR%/*}/" && (umask 077 && mkdir -p -- "$RAY_TMPDIR") || true
   owns_directory ||
-    fail "cannot make $RAY_TMPDIR on $HOSTNAME. Set RAY_TMPDIR to a directory that every node has."
+    fail "cannot make $RAY_TMPDIR on $node. Set RAY_TMPDIR to a directory that every node has."
   # A process group tells this job's Ray from the others, all of which `ray stop` would end.
   set -m
   "$@" </dev/null &
@@ -42,7 +43,7 @@ clear_node() {
   owns_directory || return 0
   local logs=$RAY_TMPDIR/ray/session_latest/logs
   if [[ -n ${RAYBUFFER_LOGS:-} && -d $logs ]]; then
-    cp -RT -- "$logs" "$RAYBUFFER_LOGS/$SLURM_JOB_ID-$HOSTNAME" || say "Ray's logs were not all kept."
+    cp -RT -- "$logs" "$RAYBUFFER_LOGS/$SLURM_JOB_ID-$node" || say "Ray's logs were not all kept."
   fi
-  rm -rf -- "$RAY_TMPDIR" || say "$RAY_TMPDIR is left behind on $HOSTNAME."
+  rm -rf -- "$RAY_TMPDIR" || say "$RAY_TMPDIR is left behind on $node."
 }

@@ -18,7 +18,7 @@ def test_ray_up_starts_every_worker_with_the_token_and_serves(tmp_path):
         head.environment |= {
             "AUTOSCALER_UPDATE_INTERVAL_S": "1",
             "RAYBUFFER_CONFIG": "one_shard.yaml",
-            "RAYBUFFER_RUN": "echo served on $HOSTNAME",
+            "RAYBUFFER_RUN": "echo served on $(uname -n)",
         }
         (head.home / "one_shard.yaml").write_text("{name: replay, capacity: 10}")
         tools = install_stand_ins(hosts, "ssh", "rsync")

@@ -32,6 +32,7 @@ def sbatch(head, job, **variables):
     slurm = {"SUBMIT_DIR": ROOT, "JOB_ID": job, "JOB_NODELIST": "nodes[1-2]"}
     slurm |= {"CPUS_PER_TASK": 2, "MEM_PER_NODE": 1024}
     variables |= {f"SLURM_{name}": str(value) for name, value in slurm.items()}
+    variables["HOSTNAME"] = head.name
     variables["RAYBUFFER_ALLOW_NO_TOKEN"] = "1"  # so that these run on an older Ray too
     # Through a file, since anything that a job left running would hold a pipe open.
     return head.start(
