@@ -30,7 +30,7 @@ def following(schema: Any, name: str) -> Any:
 
 
 def fit(step: Step, shapes: Shapes, prefix: Key = ()) -> Step:
-    """Drops a leading axis of 1, and shapes single numbers. What else is wrong, the buffer says."""
+    """Drops or adds a leading axis of 1, and shapes single numbers. The buffer refuses the rest."""
     if shapes is None:
         return step
     if isinstance(step, tuple):  # a value of a Tuple space
@@ -55,9 +55,9 @@ def _reshaped(key: Key, value: Any, shape: tuple[int, ...]) -> Any:
         if is_tensor(value) and value.numel() == 1:
             return value.item()
     array = field_array(key, value)
-    if array.shape == (1, *shape) or (array.size == 1 and shape in ((), (1,))):
-        return array.reshape(shape)
-    return array
+    differs_by_axis = array.shape == (1, *shape) or (1, *array.shape) == shape
+    is_single = array.size == 1 and shape in ((), (1,))
+    return array.reshape(shape) if differs_by_axis or is_single else array
 
 
 def as_rows(step: Step) -> Step:

@@ -12,6 +12,7 @@ from raybuffer.core.errors import ConfigError
 from raybuffer.core.field import Field
 from raybuffer.core.spec import Spec, Uniform
 from raybuffer.core.verbs import resolve
+from raybuffer.kinds import _seeds
 from raybuffer.kinds._kind import Device, Kind, Storage
 
 STACKED = ("obss", "rews")
@@ -20,6 +21,8 @@ FIELDS = (*STACKED, "dfa_trans", "dfa_rews")
 
 class EpisodeBuffer(Kind):
     """Holds the newest `capacity` episodes. The first decides each field's dtype and rank."""
+
+    _global_seed = staticmethod(_seeds.from_numpy)
 
     def __init__(
         self,
@@ -40,7 +43,7 @@ class EpisodeBuffer(Kind):
     @property
     def total_episodes(self) -> int:
         """Every episode pushed, including those since evicted or cleared."""
-        return resolve(self.buffer.stats()).stored
+        return resolve(self._given(self._settled().stats())).stored
 
     def push(self, obss: Any, rews: Any, dfa_trans: Any, dfa_rews: Any) -> Any:
         """Stores one episode."""
@@ -51,7 +54,7 @@ class EpisodeBuffer(Kind):
             self.buffer._declare({name: _field(name, value) for name, value in episode.items()})
             self._is_declared = True
         if self._served:  # episodes are no stream, so any shard may take the next one
-            return self.buffer._append({name: [value] for name, value in episode.items()})
+            return self._append({name: [value] for name, value in episode.items()})
         return self._local_writer().add(episode)
 
     def sample(self, batch_size: int) -> Any:
@@ -65,15 +68,15 @@ class EpisodeBuffer(Kind):
 
     def iter_batches(self, batch_size: int) -> Iterator[Any]:
         """The episodes now held, oldest first, less those evicted on the way."""
-        return iter(self.buffer._epochs(batch_size, device=self.device, finish=_as_tuple))
+        return self._each(self._settled()._epochs(batch_size, device=self.device, finish=_as_tuple))
 
     def __iter__(self) -> Iterator[Any]:
         """Single episodes, unpadded, oldest first, less those evicted on the way."""
-        episodes = self.buffer._epochs(1, device=self.device, finish=_as_episode)
+        episodes = self._each(self._settled()._epochs(1, device=self.device, finish=_as_episode))
         return (episode for episode in episodes if resolve(episode) is not None)
 
     def clear(self) -> Any:
-        return self.buffer.clear()
+        return self._given(self._settled().clear())
 
 
 def _check_steps(name: str, value: Any) -> None:

@@ -1,21 +1,30 @@
 """Transitions with a cost signal, with the interface of OmniSafe's off-policy buffer."""
 
 import dataclasses
+import math
 from typing import Any
+
+import numpy as np
 
 from raybuffer.core import checks
 from raybuffer.core.batch import Batch
+from raybuffer.core.convert import cast, field_array
 from raybuffer.core.errors import ConfigError
-from raybuffer.core.field import Field
+from raybuffer.core.field import Field, flatten, nest
 from raybuffer.core.infer import schema_of
 from raybuffer.core.spec import Spec
 from raybuffer.core.verbs import resolve
 from raybuffer.kinds._kind import Device, Kind, Storage
-from raybuffer.kinds._steps import following
+from raybuffer.kinds._steps import Step, fit, following
+
+_FLOAT32 = np.dtype(np.float32)
 
 
 class OffPolicyBuffer(Kind):
     """Steps of `obs`, `act`, `reward`, `cost`, `done` and `next_obs`, sampled uniformly."""
+
+    penalty_coefficient = 0.0
+    _env_axis: tuple[int, ...] = ()  # what comes before each field's own shape
 
     def __init__(
         self,
@@ -25,6 +34,7 @@ class OffPolicyBuffer(Kind):
         batch_size: int,
         device: Device = "cpu",
         *,
+        penalty_coefficient: float = 0.0,
         seed: int | None = None,
         storage: Storage = None,
     ) -> None:
@@ -35,15 +45,35 @@ class OffPolicyBuffer(Kind):
                 f"size must exceed batch_size, but {self.max_size:,} does not exceed "
                 f"{self.batch_size:,}."
             )
-        obs, scalar = _schema_of_space("obs", obs_space), Field((), "float32")
-        schema = {
-            "obs": obs,
-            "act": _schema_of_space("act", act_space),
-            "reward": scalar,
-            "cost": scalar,
-            "done": scalar,
-            "next_obs": following(obs, "obs"),
-        }
+        if isinstance(device, float):
+            raise ConfigError(
+                f"The fifth argument is device, not {device}. Pass penalty_coefficient by keyword."
+            )
+        self._open_for(obs_space, act_space, penalty_coefficient, device, seed, storage)
+
+    def _open_for(
+        self,
+        obs_space: Any,
+        act_space: Any,
+        penalty_coefficient: Any,
+        device: Device,
+        seed: int | None,
+        storage: Storage,
+    ) -> None:
+        self.penalty_coefficient = checks.real(
+            "penalty_coefficient", penalty_coefficient, -math.inf
+        )
+        scalar = Field((), "float32")
+        schema = self._for_each_env(
+            {
+                "obs": _schema_of_space("obs", obs_space),
+                "act": _schema_of_space("act", act_space),
+                "reward": scalar,
+                "cost": scalar,
+                "done": scalar,
+            }
+        )
+        schema["next_obs"] = following(schema["obs"], "obs")
         storage = self._storage_beside(device, storage)
         self._open(Spec(self.max_size, schema, storage=storage, seed=seed), device)
 
@@ -54,13 +84,14 @@ class OffPolicyBuffer(Kind):
     @property
     def data(self) -> dict[str, Any]:
         """A copy of the stored rows, in slot order."""
-        return resolve(self.buffer._get_slots(None, device=self.device, finish=Batch._tensors))
+        rows = self._settled()._get_slots(None, device=self.device, finish=Batch._tensors)
+        return resolve(self._given(rows))
 
     def store(self, /, **data: Any) -> Any:
-        """Stores one step, which must have every field."""
+        """Stores one step, which must have every field. The cost's penalty comes off the reward."""
         if self._shapes is None or len(data) != len(self._shapes):
             self._refresh_shapes()  # any copy may have added a field
-        return self._add(data)
+        return self._add(self._penalized(data) if self.penalty_coefficient else data)
 
     def sample_batch(self) -> Any:
         """A dict of `batch_size` rows, uniform with replacement."""
@@ -70,16 +101,37 @@ class OffPolicyBuffer(Kind):
         """Declares one more field. It must come before the first write."""
         if not isinstance(name, str):
             raise ConfigError(f"name must be a string, not {checks.shown(name)}.")
-        spec = self.buffer._current_spec()
+        spec = self._settled()._current_spec()
         if name in spec.schema:
             raise ConfigError(f'There already is a field "{name}".')
-        spec = dataclasses.replace(spec, schema={**spec.schema, name: Field(shape, dtype)})
+        added = self._for_each_env({name: Field(shape, dtype)})
+        spec = dataclasses.replace(spec, schema={**spec.schema, **added})
         if self.buffer._written():
             raise ConfigError(
                 f'field "{name}" must be added before the first write: the stored rows lack it.'
             )
-        resolve(self.buffer._reset(spec))
+        resolve(self._given(self.buffer._reset(spec)))
         self._shapes = self._writer = None
+
+    def _for_each_env(self, schema: dict[str, Any]) -> dict[str, Any]:
+        return nest(
+            {
+                key: dataclasses.replace(field, shape=(*self._env_axis, *field.shape))
+                for key, field in flatten(schema).items()
+            }
+        )
+
+    def _penalized(self, step: Step) -> Step:
+        """A step with a missing or misshapen reward or cost is left for the buffer to refuse."""
+        step = fit(step, self._shapes)
+        if "reward" not in step or "cost" not in step:
+            return step
+        reward, cost = (
+            cast((name,), field_array((name,), step[name]), _FLOAT32) for name in ("reward", "cost")
+        )
+        if reward.shape == cost.shape:
+            step["reward"] = reward - np.float32(self.penalty_coefficient) * cost
+        return step
 
 
 def _schema_of_space(name: str, space: Any) -> Any:

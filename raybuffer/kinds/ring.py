@@ -29,7 +29,7 @@ class RingBuffer(Kind):
                 f"{count:,} rows are more than the buffer_size of {self._capacity:,}. "
                 f"Nothing was stored."
             )
-        return self.buffer._append(data_dict)
+        return self._append(data_dict)
 
     def sample(self, n: int) -> Any:
         """A dict of `n` rows, uniform with replacement."""
@@ -37,7 +37,7 @@ class RingBuffer(Kind):
 
     def reset(self) -> Any:
         """Drops every row, and keeps the fields."""
-        return self.buffer.clear()
+        return self._given(self._settled().clear())
 
     def get_buffer_size(self) -> int:
         return self._capacity

@@ -10,6 +10,7 @@ from raybuffer.core.batch import Batch
 from raybuffer.core.convert import cast, field_array, refusal
 from raybuffer.core.field import Field
 from raybuffer.core.spec import Spec, Window
+from raybuffer.kinds import _seeds
 from raybuffer.kinds._kind import Device, Kind, Storage
 from raybuffer.kinds._steps import Step, fit, following, shapes_of
 
@@ -35,6 +36,8 @@ class SequenceBuffer(Kind):
     who use `buffer` directly: `observation_dtype` makes that choice before the first step, and
     `sequence_size` is the length of the windows that `buffer.batches()` gives.
     """
+
+    _global_seed = staticmethod(_seeds.from_numpy)
 
     def __init__(
         self,

@@ -61,13 +61,13 @@ class TensorDictBuffer(Kind):
 
     @property
     def buffer_size(self) -> int:
-        return self.buffer._current_spec().capacity
+        return self._settled()._current_spec().capacity
 
     @property
     def pointer(self) -> int:
         """The slot that the next row will fill."""
         self._need_slots("pointer")
-        return self.buffer._written() % self.buffer_size
+        return self._settled()._written() % self.buffer_size
 
     def add(self, experience: TensorDict) -> Any:
         """Stores one step."""
@@ -89,7 +89,7 @@ class TensorDictBuffer(Kind):
             raise SchemaError(
                 "add_batch takes a batch, but this has batch_size []: use add. Nothing was stored."
             )
-        return self._retrying(self.buffer._append, batch)
+        return self._retrying(self._append, batch)
 
     def sample_batch(self, batch_size: int) -> Any:
         """Uniform with replacement. `index` holds the slots, or with several shards the ids."""
@@ -110,11 +110,11 @@ class TensorDictBuffer(Kind):
         self._need_slots("Sampling by index")
         if isinstance(indices, range):
             indices = self._slots_in(indices)
-        return self.buffer._get_slots(indices, fields, device=self.device, finish=_data)
+        return self._in_slots(indices, fields)
 
     def sample_all(self) -> Any:
         """Every row, in slot order."""
-        return self.buffer._get_slots(None, device=self.device, finish=_data)
+        return self._in_slots(None, None)
 
     def create_epoch_iterator(self, batch_size: int, n_epochs: int = 1) -> Iterator[Any]:
         """Batches of the slots now filled, in order. It is also kept for `get_next_batch`."""
@@ -140,15 +140,17 @@ class TensorDictBuffer(Kind):
 
     def reset(self, buffer_size: int | None = None) -> Any:
         """Drops the rows, the fields and the iterator, and may change the capacity."""
-        spec = self.buffer._current_spec()
+        spec = self._settled()._current_spec()
         size = spec.capacity if buffer_size is None else checks.whole("buffer_size", buffer_size)
+        # The generator starts again too, and under the old seed would repeat its draws.
+        seed = self._global_seed() if self._has_global_seed else spec.seed
         return self._afresh(
-            self.buffer._reset, dataclasses.replace(spec, capacity=size, schema=None)
+            self.buffer._reset, dataclasses.replace(spec, capacity=size, schema=None, seed=seed)
         )
 
     def save(self, path: Any) -> Any:
         """Writes the rows and the counters as a checkpoint, which is a directory."""
-        return self.buffer.save(path)
+        return self._given(self._settled().save(path))
 
     def load(self, path: Any) -> Any:
         """Replaces the rows, the counters and `buffer_size` with a checkpoint's."""
@@ -160,17 +162,23 @@ class TensorDictBuffer(Kind):
                 f"{path} holds a buffer with {saved.view} and {saved.sampler}, but this one draws "
                 f"single rows uniformly. Open it with Buffer.load. Nothing was changed."
             )
-        return self._afresh(self.buffer._restore, path)
+        return self._afresh(self._settled()._restore, path)
 
     def _afresh(self, replace_rows: Callable[[Any], Any], source: Any) -> Any:
         result = replace_rows(source)
         self._shapes = self._writer = self.epoch_iterator = None
-        return result
+        return self._given(result)
+
+    def _in_slots(self, slots: Any, fields: Any) -> Any:
+        rows = self._settled()._get_slots(slots, fields, device=self.device, finish=_data)
+        return self._given(rows)
 
     def _retrying(self, write: Callable[[Any], Any], rows: Any) -> Any:
         try:
             return write(rows)
         except OSError as error:
+            if self._unacknowledged is not None:  # an earlier write's, which a retry would hide
+                raise
             if self.print_gc_warning:
                 warnings.warn(f"Collecting garbage and trying again: {error}", stacklevel=3)
         gc.collect()  # unreachable buffers still hold their files
@@ -181,8 +189,8 @@ class TensorDictBuffer(Kind):
         batch_size = checks.whole("batch_size", batch_size)
         n_epochs = checks.whole("n_epochs", n_epochs, 0)
         if self._shards > 1 and n_epochs:
-            epochs = self.buffer._epochs(batch_size, n_epochs, device=self.device, finish=_data)
-            return len(epochs), iter(epochs)
+            epochs = self._settled()._epochs(batch_size, n_epochs, device=self.device, finish=_data)
+            return len(epochs), self._each(epochs)
         size = len(self)
         starts = range(0, size, batch_size)
         batches = (

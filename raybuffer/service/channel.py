@@ -29,9 +29,9 @@ def plain(error: BaseException) -> BaseException:
     return Closed(SHUT_DOWN) if isinstance(error, RayActorError) else error
 
 
-def result_of(ref: Any, timeout: float | None = None) -> Any:
+def result_of(ref: Any, timeout: float | None = None, hint: str = "Is its node down?") -> Any:
     """As `ray.get`, but with plain errors, and saying so if the shard is slow to answer."""
-    wait, why = Wait(timeout), lambda: "A shard has not answered. Is its node down?"
+    wait, why = Wait(timeout), lambda: f"A shard has not answered. {hint}"
     while True:
         try:
             return ray.get(ref, timeout=wait.check(why))

@@ -101,6 +101,19 @@ def off_policy():
     return add, (ours.sample_batch, partial(plain.sample, 256))
 
 
+def vector_off_policy():
+    """Control transitions of 4 environments: add 1 of each, sample 256 of each."""
+    spaces, step = (gym.spaces.Box(-1, 1, (size,)) for size in (17, 6)), transitions(4)
+    ours, plain = kinds.VectorOffPolicyBuffer(*spaces, ROWS, 256, 4), Plain(ROWS, step)
+    ours.buffer.store(transitions(ROWS, 4))
+
+    def sample():
+        return plain.take((torch.randint(ROWS, (4 * 256,)), torch.arange(4 * 256) % 4))
+
+    add = lambda: ours.store(**step), lambda: plain.add(dict(**step))
+    return add, (ours.sample_batch, sample)
+
+
 def episode():
     """Episodes of 20 to 200 steps of 64 floats, and automata of 2 to 8 states: add 1, sample 32."""
     capacity, episodes = 1000, []
@@ -166,6 +179,7 @@ WORKLOADS = {
     "RingBuffer, small batches": small_ring,
     "TensorDictBuffer": tensor_dict,
     "OffPolicyBuffer": off_policy,
+    "VectorOffPolicyBuffer": vector_off_policy,
     "EpisodeBuffer": episode,
     "SequenceBuffer": sequence,
 }

@@ -96,7 +96,7 @@ def test_a_large_next_observation_is_not_stored_twice_yet_reads_back_exactly(way
     assert data["obs"].dtype == torch.float32
     expected = torch.where(data["reward"] == 20, 200, data["reward"] + 1)
     assert torch.equal(data["next_obs"], expected[:, None, None].expand(40, 64, 64))
-    assert way.get(buffer.buffer.stats()).bytes < 1.2 * 40 * 64 * 64 * 4
+    assert way.stats(buffer).bytes < 1.2 * 40 * 64 * 64 * 4
 
 
 def test_a_field_can_be_added_only_before_the_first_write(way):
@@ -137,12 +137,34 @@ def test_an_added_field_reaches_every_copy(remote):
         (step(9, cost=None), "cost"),
     ],
 )
-def test_a_bad_step_is_refused_and_changes_nothing(way, bad, field):
-    buffer = filled(way, 10, 1)
+@pytest.mark.parametrize("penalty", [0, 2])
+def test_a_bad_step_is_refused_and_changes_nothing(way, bad, field, penalty):
+    buffer = filled(way, 10, 1, penalty_coefficient=penalty)
     with pytest.raises(rb.SchemaError, match=field):
         way.get(buffer.store(**bad))
     buffer.store(**step(1))
     assert sorted(buffer.data["obs"][:, 0].tolist()) == [0, 1]
+
+
+def test_the_penalty_on_the_cost_comes_off_the_stored_reward(way):
+    buffer, reward = filled(way, 10, 2, penalty_coefficient=4), torch.tensor([2.0])
+    buffer.store(**step(2, reward=reward, cost=np.array(-1)))
+    data = buffer.data
+    pairs = sorted(zip(data["reward"].tolist(), data["cost"].tolist(), strict=True))
+    assert pairs == [(-2, 0.5), (-1, 0.5), (6, -1)]
+    assert reward.item() == 2
+
+
+def test_a_copy_keeps_the_penalty(way):
+    twin = pickle.loads(pickle.dumps(filled(way, 10, 0, penalty_coefficient=4)))
+    twin.store(**step(0))
+    assert twin.data["reward"].tolist() == [-2]
+
+
+def test_one_step_may_lack_its_fields_leading_axis_of_one(way):
+    buffer = way.make(OffPolicyBuffer, spaces.Box(0, 9, (1, 3)), ACT, 8, 4)
+    buffer.store(**step(1))
+    assert buffer.data["obs"].tolist() == [[[1, 1, 1]]]
 
 
 def test_an_empty_buffer_cannot_be_sampled(way):
@@ -157,6 +179,7 @@ def test_an_empty_buffer_cannot_be_sampled(way):
         ((spaces.Text(5), ACT, 8, 4), "Text"),
         ((OBS, spaces.Dict(a=spaces.Sequence(ACT)), 8, 4), "Sequence"),
         ((OBS, (3,), 8, 4), "act_space"),
+        ((OBS, ACT, 8, 4, 0.5), "penalty_coefficient by keyword"),
     ],
 )
 def test_what_cannot_work_is_refused_at_construction(arguments, message):

@@ -90,7 +90,7 @@ def test_uint8_frames_are_stored_once_and_as_bytes(way):
     assert batch.observations.dtype == torch.float32
     assert torch.equal(batch.observations, batch.rewards[..., None, None].expand(2, 40, *IMAGE))
     assert torch.equal(batch.nextObservations, batch.observations + 1)
-    assert way.get(buffer.buffer.stats()).bytes < 1.1 * 40 * np.prod(IMAGE)
+    assert way.stats(buffer).bytes < 1.1 * 40 * np.prod(IMAGE)
 
 
 @pytest.mark.parametrize(

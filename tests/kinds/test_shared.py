@@ -1,4 +1,4 @@
-"""What holds for all five kinds."""
+"""What holds for every kind."""
 
 import copy
 import os
@@ -6,77 +6,14 @@ import pickle
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
-from typing import NamedTuple
 
 import pytest
 import ray
 import torch
-from gymnasium.spaces import Box
-from tensordict import TensorDict
 
 import raybuffer as rb
 from raybuffer import kinds
-
-
-class Use(NamedTuple):
-    """How to make a kind, write the number n to it, and draw some numbers back."""
-
-    kind: type
-    arguments: Callable
-    write: Callable
-    sample: Callable
-    numbers: Callable
-
-    def fill(self, buffer, numbers):
-        return [self.write(buffer, torch.tensor([float(n)])) for n in numbers]
-
-
-SPACE = Box(0, 99, (1,))
-USES = [
-    Use(
-        kinds.RingBuffer,
-        lambda device: (40, device),
-        lambda buffer, n: buffer.store({"n": n}),
-        lambda buffer: buffer.sample(8),
-        lambda batch: batch["n"],
-    ),
-    Use(
-        kinds.TensorDictBuffer,
-        lambda device: (device, "cpu", 40),
-        lambda buffer, n: buffer.add(TensorDict(n=n)),
-        lambda buffer: buffer.sample_batch(8),
-        lambda batch: batch["n"],
-    ),
-    Use(
-        kinds.OffPolicyBuffer,
-        lambda device: (SPACE, SPACE, 40, 8, device),
-        lambda buffer, n: buffer.store(obs=n, act=n, reward=0, cost=0, done=0, next_obs=n),
-        lambda buffer: buffer.sample_batch(),
-        lambda batch: batch["obs"],
-    ),
-    Use(
-        kinds.EpisodeBuffer,
-        lambda device: (40, device),
-        lambda buffer, n: buffer.push(n, n, n, n),
-        lambda buffer: buffer.sample(8),
-        lambda batch: batch[0],
-    ),
-    Use(
-        kinds.SequenceBuffer,
-        lambda device: ((1,), 1, 40, device),
-        lambda buffer, n: buffer.add(n, n, 0, n, False),
-        lambda buffer: buffer.sample(4, 2),
-        lambda batch: batch.observations,
-    ),
-]
-every_kind = pytest.mark.parametrize("use", USES, ids=lambda use: use.kind.__name__)
-
-
-def drawn(use, device="cpu", **options):
-    buffer = use.kind(*use.arguments(device), **options)
-    use.fill(buffer, range(30))
-    return use.numbers(use.sample(buffer))
+from tests.kinds.uses import drawn, every_kind
 
 
 @every_kind
@@ -147,6 +84,19 @@ def test_rows_outlive_a_killed_shard(victims, use):
     os.kill(before.pid, signal.SIGKILL)
     ray.get(use.fill(buffer, range(4, 8)), timeout=120)
     seen = [use.numbers(ray.get(use.sample(buffer))).flatten() for _ in range(30)]
+    assert set(torch.cat(seen).tolist()) == set(range(8))
+    (after,) = ray.get(buffer.buffer.stats()).shards
+    assert (after.size, after.restarts) == (8, before.restarts + 1)
+
+
+@every_kind
+def test_a_blocking_loop_runs_on_through_a_killed_shard(victims, use):
+    buffer = use.kind._served_by(victims, 60, *use.arguments("cpu"), storage="cpu", blocking=True)
+    (before,) = ray.get(buffer.buffer.stats()).shards
+    use.fill(buffer, range(4))  # which may be unacknowledged when the shard dies
+    os.kill(before.pid, signal.SIGKILL)
+    use.fill(buffer, range(4, 8))
+    seen = [use.numbers(use.sample(buffer)).flatten() for _ in range(30)]
     assert set(torch.cat(seen).tolist()) == set(range(8))
     (after,) = ray.get(buffer.buffer.stats()).shards
     assert (after.size, after.restarts) == (8, before.restarts + 1)
