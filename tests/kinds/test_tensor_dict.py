@@ -5,6 +5,7 @@ import warnings
 
 import numpy as np
 import pytest
+import ray
 import torch
 from tensordict import TensorDict
 
@@ -200,10 +201,10 @@ def test_with_several_shards_ids_stand_in_for_slots(sharded):
     ):
         with pytest.raises(rb.ConfigError, match=r"ids\(\).*get\(\)"):
             call()
-    in_order = sharded.get(buffer.buffer.get(sharded.get(buffer.buffer.ids())))
+    in_order = ray.get(buffer.buffer.get(ray.get(buffer.buffer.ids())))
     assert numbers(sharded, buffer.sample_all()) == in_order["n"].tolist()
     batch = sharded.get(buffer.sample_batch(50))
-    assert torch.equal(sharded.get(buffer.buffer.get(batch["index"]))["n"], batch["n"])
+    assert torch.equal(ray.get(buffer.buffer.get(batch["index"]))["n"], batch["n"])
 
 
 def test_what_is_read_does_not_alias_storage(one_ring):
