@@ -1,6 +1,5 @@
 """Turning what users pass into NumPy arrays, without changing a value by surprise."""
 
-import contextlib
 import sys
 import warnings
 from collections.abc import Mapping
@@ -70,14 +69,11 @@ def cast(key: Key, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Floats may change width unless they overflow; anything else must keep its value."""
     if array.dtype == dtype:
         return array
-    if array.dtype.kind == "f" == dtype.kind:
-        with contextlib.suppress(FloatingPointError), np.errstate(all="ignore", over="raise"):
-            return array.astype(dtype)
     source = array.astype(np.float32) if is_bfloat16(array.dtype) else array
     with np.errstate(all="ignore"):
         if is_float(source.dtype) and is_float(dtype):
             result = source.astype(dtype)
-            kept = np.isfinite(result)
+            kept = np.isfinite(result)  # before 1.24, NumPy reports no overflow in a cast
             if not kept.all():
                 kept |= ~np.isfinite(source)
         else:
@@ -90,7 +86,7 @@ def cast(key: Key, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def _cast_exactly(source: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", np.exceptions.ComplexWarning)
+        warnings.simplefilter("ignore", RuntimeWarning)  # such as a dropped imaginary part
         result = source.astype(dtype)
         wide = result.astype(np.float32) if is_bfloat16(dtype) else result
         if source.dtype.kind in "fc" and dtype.kind == "c":
