@@ -36,6 +36,8 @@ def to_array(value: Any) -> np.ndarray:
     else:
         try:
             array = np.asarray(_without_tensors(value, 0))
+            if array.dtype.kind == "O" and any(map(np.ndim, array.flat)):
+                raise ValueError("ragged")  # which NumPy 1.23 only warns of
         except (ValueError, TypeError, RuntimeError) as error:
             raise ValueError(
                 "the values do not form one array. If their size varies from row to row, "

@@ -97,7 +97,8 @@ def connect(name: str) -> Handle:
             f"Set RAY_ADDRESS, or call ray.init(address=...) first."
         )
     try:
-        recipe = result_of(find_actor(NAMED + name).get_recipe.remote())
+        first = find_actor(NAMED + name)  # an older Ray calls only a handle that is still held
+        recipe = result_of(first.get_recipe.remote())
         shards = [find_actor(recipe.shard_name(index)) for index in range(recipe.shards)]
         return Handle(recipe, shards, result_of(shards[0].describe.remote()))
     except (ValueError, Closed):

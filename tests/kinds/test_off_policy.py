@@ -66,7 +66,8 @@ def test_other_spaces_keep_their_dtypes(way, space):
     buffer.store(**step(0, obs=value, act=np.asarray(value)[None], next_obs=value))
     batch = way.get(buffer.sample_batch())
     for name in ("obs", "act", "next_obs"):
-        np.testing.assert_array_equal(batch[name].numpy(), np.stack([value] * 2), strict=True)
+        got, wanted = batch[name].numpy(), np.stack([value] * 2)
+        assert got.dtype == wanted.dtype and np.array_equal(got, wanted)
 
 
 def test_dict_and_tuple_spaces_nest(way):
@@ -79,9 +80,8 @@ def test_dict_and_tuple_spaces_nest(way):
     )
     buffer.store(**step(0, obs=obs, act=obs["pair"], next_obs=after))
     batch = way.get(buffer.sample_batch())
-    np.testing.assert_array_equal(
-        batch["next_obs"]["image"][0].numpy(), after["image"], strict=True
-    )
+    image = batch["next_obs"]["image"][0].numpy()
+    assert image.dtype == after["image"].dtype and np.array_equal(image, after["image"])
     assert batch["obs"]["pair"]["0"].item() == obs["pair"][0]
     assert batch["act"]["1"][0].tolist() == obs["pair"][1].tolist()
 
