@@ -276,7 +276,7 @@ def test_dqn_is_uniform_without_alpha_and_builds_from_a_dict_as_under_tune(build
 def test_columns_teach_exactly_what_episodes_do(build):
     weights = {}
     for given, connector in {"batch": None, "episodes": lambda *_: Idle()}.items():
-        algorithm = build(dqn(3, alpha=0.6).learners(learner_connector=connector))
+        algorithm = build(dqn(3, alpha=0.6).training(learner_connector=connector))
         updates = spy(algorithm.learner_group, "update")
         algorithm.train()
         assert updates and all(arguments.get(given) for _, arguments in updates)
@@ -288,7 +288,7 @@ def test_columns_teach_exactly_what_episodes_do(build):
 
 @pytest.mark.parametrize("connector", [None, lambda *_: Idle()], ids=["columns", "episodes"])
 def test_several_learners_get_samples_in_the_order_of_their_ids(build, connector):
-    algorithm = build(dqn(alpha=0.6).learners(learner_connector=connector))
+    algorithm = build(dqn(alpha=0.6).training(learner_connector=connector))
     replay, updates = algorithm.local_replay_buffer, spy(algorithm.learner_group, "update")
     vars(algorithm.config)["num_learners"] = 2  # the local learner stands in for both
     algorithm.train()
