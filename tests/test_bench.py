@@ -2,8 +2,10 @@
 
 import importlib
 import json
+import shutil
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -62,6 +64,29 @@ def test_every_served_operation_does_its_work(bench, pooled, name):
     assert ray.get(replay.stats()).stored == workload.held + (0 if workload.batch else len(ran))
 
 
+@pytest.mark.parametrize("contestant", ["raybuffer", "raybuffer-oldest"])
+def test_reading_by_calls_is_not_timed_as_shared_memory(bench, pooled, monkeypatch, contestant):
+    local, served = bench("contestants.local"), bench("contestants.served")
+    workload = bench("workloads").WORKLOADS["control"].holding(1000)
+    replay = local.filled(pooled(local.spec_of(workload)), workload)
+    monkeypatch.setenv("RAYBUFFER_SHARED_MEMORY", "0")
+    operations = served.operations_on(replay, workload, {contestant})
+    with closing(operations), pytest.raises(RuntimeError, match="did not read shared memory"):
+        operation = next(operations)
+        bench("timing").timed(operation.run, 0.001, finish=operation.finish)
+
+
+def test_an_environment_that_cannot_be_installed_fails_its_job_alone(bench, monkeypatch, tmp_path):
+    launch = bench("launch")
+    (tmp_path / "scripts").mkdir()
+    (tmp_path / "scripts" / "setup-oldest").symlink_to(shutil.which("false"))
+    monkeypatch.setattr(launch, "ROOT", tmp_path)
+    monkeypatch.setattr(launch.signal, "signal", lambda *_: None)
+    run = launch.Run(0.001)
+    run.job("raybuffer-oldest", "groups.speed:measure", "oldest")
+    assert "could not be installed" in run.failures["raybuffer-oldest"]
+
+
 @pytest.mark.parametrize(
     "spoil", [torch.Tensor.numpy, torch.Tensor.double, torch.zeros_like, lambda obs: obs[1:]]
 )
@@ -90,6 +115,16 @@ def test_speed_targets_are_judged_in_the_right_direction(bench):
     short = "**falls short**"
     assert rows == [["75.00x", "met"], ["0.98x", short], ["1.25x", "met"], ["1.26x", short]]
     assert summary == f"2 met, 2 short, {len(chosen) - 4} not measured."
+
+
+def test_each_read_on_the_oldest_stack_is_judged_against_the_newest(bench):
+    targets = bench("targets")
+    values = {f"speed/{name}/raybuffer": 100 for name in WORKLOADS}
+    for name, time in zip(WORKLOADS, (125, 900, 126, 50, 100), strict=True):
+        values[f"speed/{name}/raybuffer-oldest"] = time
+    rows, _ = verdicts(targets, targets.speed_targets(), values)
+    short = "**falls short**"
+    assert rows == [["1.25x", "met"], ["1.26x", short], ["0.50x", "met"], ["1.00x", "met"]]
 
 
 def test_growth_and_memory_have_their_own_bounds(bench):

@@ -21,13 +21,17 @@ OUT = ROOT / "out" / "bench"
 PATIENCE = 900  # seconds for one job
 PRIVATE_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c"]
 PRIVATE_NETWORK += ['PATH=$PATH:/usr/sbin:/sbin ip link set lo up && exec "$@"', "sh"]
-LIBRARIES = ("cpprb", "dm-reverb", "numpy", "ray", "stable_baselines3", "torch", "torchrl")
+LIBRARIES = ("cpprb", "dm-reverb", "numba", "numpy", "ray", "stable_baselines3")
+LIBRARIES += ("tensordict", "torch", "torchrl")
 
 
 def python_of(environment):
     """That environment's interpreter. It is installed first, unless it is up to date."""
     if environment is None:
         return sys.executable
+    if environment == "oldest":
+        subprocess.run([ROOT / "scripts" / "setup-oldest"], check=True)
+        return str(ROOT / ".venv-oldest" / "bin" / "python")
     requirements = HERE / "requirements" / f"{environment}.txt"
     folder = ROOT / f".venv-bench-{environment}"
     python, installed = folder / "bin" / "python", folder / "installed.txt"
@@ -39,9 +43,9 @@ def python_of(environment):
     return str(python)
 
 
-def versions(environment):
+def versions(python):
     script = "from importlib.metadata import *\nfor d in distributions(): print(d.name, d.version)"
-    listed = subprocess.check_output([python_of(environment), "-c", script], text=True)
+    listed = subprocess.check_output([python, "-c", script], text=True)
     found = dict(line.split() for line in listed.splitlines())
     return {name: found[name] for name in LIBRARIES if name in found}
 
@@ -56,9 +60,15 @@ class Run:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the job is ended too
 
     def job(self, label, function, environment=None, variables=(), private_network=False, **given):
-        command = [*PRIVATE_NETWORK * private_network, python_of(environment), HERE / "job.py"]
+        try:
+            python = python_of(environment)
+        except subprocess.CalledProcessError as error:
+            self.failures[label] = f"Its environment could not be installed: {error}"
+            print(f"{label} failed: {self.failures[label]}", file=sys.stderr)
+            return
+        command = [*PRIVATE_NETWORK * private_network, python, HERE / "job.py"]
         if (name := environment or "raybuffer") not in self.versions:
-            self.versions[name] = versions(environment)
+            self.versions[name] = versions(python)
         print(f"{label} ...", end="", file=sys.stderr, flush=True)
         started = time.perf_counter()
         # A short name: Ray's sockets lie under it, and a socket's path is limited.

@@ -3,6 +3,7 @@
 scripts/bench/run                                              # everything
 scripts/bench/run -g speed -w control -c raybuffer cpprb       # one slice
 scripts/bench/run -g speed -c raybuffer --peers-from full.json # while tuning
+scripts/bench/run -c raybuffer raybuffer-oldest                # the newest stack and the oldest
 """
 
 import argparse

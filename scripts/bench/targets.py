@@ -42,6 +42,9 @@ def speed_targets():
     for workload, bound in (("control", 25), ("atari", 3), ("dreamer", 3)):
         yield from _faster(workload, "raybuffer-calls", bound, *TORCHRL_ON_RAY)
     for name, workload in WORKLOADS.items():
+        if workload.batch:
+            yield _speed(name, "raybuffer-oldest", 1.25, "raybuffer")
+    for name, workload in WORKLOADS.items():
         peers = ("torchrl-local",) if workload.window else ("cpprb", "torchrl-local")
         yield from _faster(name, "raybuffer-local", 1, *peers)
 

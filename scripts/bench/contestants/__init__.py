@@ -10,7 +10,7 @@ from typing import NamedTuple
 class Contestant(NamedTuple):
     title: str
     module: str
-    environment: str | None = None  # None: the project's own
+    environment: str | None = None  # None: the project's own. "oldest": its floors
     shared: bool = False  # whether other processes can use the buffer
     variables: tuple = ()
     # A server that cannot be told to listen on loopback alone gets a network with nothing else.
@@ -21,6 +21,7 @@ _ZERO_COPY = (("RAY_ENABLE_ZERO_COPY_TORCH_TENSORS", "1"),)
 
 CONTESTANTS = {
     "raybuffer": Contestant("raybuffer, batches() / writer()", "served", shared=True),
+    "raybuffer-oldest": Contestant("raybuffer on the oldest stack", "served", "oldest", True),
     "raybuffer-calls": Contestant("raybuffer, no shared memory", "served", shared=True),
     "raybuffer-awaited": Contestant("raybuffer, awaited", "served", shared=True),
     "raybuffer-awaited-call": Contestant(

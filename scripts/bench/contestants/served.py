@@ -1,6 +1,7 @@
 """raybuffer on Ray, with its defaults, and an empty call on the same Ray."""
 
 import os
+from contextlib import closing
 from unittest import mock
 
 import ray
@@ -29,8 +30,9 @@ def operations(workload, wanted):
 
 
 def operations_on(replay, workload, wanted):
-    if "raybuffer" in wanted:
-        yield from local.streamed("raybuffer", replay, workload)
+    for contestant in sorted({"raybuffer", "raybuffer-oldest"} & wanted):
+        streamed = from_shared_memory if workload.batch else local.streamed
+        yield from streamed(contestant, replay, workload)
     if "raybuffer-calls" in wanted and workload.batch:
         with mock.patch.dict(os.environ, RAYBUFFER_SHARED_MEMORY="0"):
             yield from local.streamed("raybuffer-calls", replay, workload)
@@ -43,6 +45,22 @@ def operations_on(replay, workload, wanted):
     elif "raybuffer-awaited" in wanted:
         row = workload.rows(1)
         yield Operation("raybuffer-awaited", lambda: ray.get(replay.store(row)))
+
+
+def from_shared_memory(contestant, replay, workload):
+    """Yields reading through `batches()`. A window of it that ends in reading by calls fails."""
+    with closing(replay.batches(workload.batch)) as batches:
+        read = local.reader(replay, workload, batches.__next__)
+        settle = local.settle(replay, workload)
+        read()  # the first batch always comes by a call
+
+        def finish():
+            if not batches._block.is_mapped:
+                raise RuntimeError(f"{workload.name}: {contestant} did not read shared memory.")
+            if settle:
+                settle()
+
+        yield Operation(contestant, read, finish)
 
 
 def start_ray():
