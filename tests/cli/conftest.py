@@ -10,9 +10,11 @@ def run(monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
 
     def run(*arguments, status=0):
-        result = CliRunner().invoke(commands, list(map(str, arguments)), catch_exceptions=False)
-        assert result.exit_code == status, result.output
-        assert "Traceback" not in result.output
+        runner = CliRunner()
+        runner.mix_stderr = False  # as it always is from click 8.2
+        result = runner.invoke(commands, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == status, result.stdout + result.stderr
+        assert "Traceback" not in result.stdout + result.stderr
         return result
 
     return run
