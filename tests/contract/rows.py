@@ -15,7 +15,7 @@ def steps(values, *, terminated=(), truncated=(), reward=None):
     obs = np.array(values, np.float32)
     return {
         "obs": obs,
-        "next_obs": obs + 1,
+        "next_obs": obs + np.float32(1),  # with a Python 1, NumPy 1 would widen a scalar
         "reward": np.ones_like(obs) if reward is None else np.array(reward, np.float32),
         "terminated": np.isin(obs, terminated),
         "truncated": np.isin(obs, truncated),

@@ -75,7 +75,8 @@ def test_each_store_is_a_trajectory_of_its_own(make):
 
 def test_stores_that_name_a_stream_continue_it(make):
     buffer = make(view=rb.Window(3))
-    with warnings.catch_warnings(action="error", category=UserWarning):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
         for step in range(4):
             buffer.store(steps([step]), stream="left")
             buffer.store(steps([10 + step], terminated=[10]), stream="right")
@@ -137,10 +138,11 @@ def test_a_window_may_be_as_long_as_the_buffer(make):
 def test_more_streams_than_the_buffer_has_room_for_are_reported(make):
     buffer = make(8, view=rb.Window(4))
     with (
-        warnings.catch_warnings(record=True, action="always") as caught,
+        warnings.catch_warnings(record=True) as caught,
         pytest.raises(rb.Error) as raised,
         buffer.writer(streams=4) as writer,
     ):
+        warnings.simplefilter("always")
         write(writer, np.arange(40).reshape(10, 4))
         buffer.sample(1, timeout=0)
     assert "streams" in " ".join([str(raised.value), *(str(each.message) for each in caught)])
