@@ -294,6 +294,7 @@ def test_several_learners_get_samples_in_the_order_of_their_ids(build, connector
     algorithm.train()
     given = updates[-1][1]
     shards = TrainingData(batch=given.get("batch"), episodes=given.get("episodes")).shard(2)
+    shards = [each[0] if type(each) is tuple else each for each in shards]  # pairs before Ray 2.61
     if connector is None:
         seen = np.concatenate([shard.batch["default_policy"]["obs"] for shard in shards])
     else:
