@@ -6,7 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import ray
 import torch
+
+import raybuffer as rb
+from raybuffer.service.reader import Reader
+from tests.faults.kills import kill, process_of, shard_of
 
 EXAMPLES = Path(__file__).parents[1] / "scripts" / "examples"
 
@@ -28,6 +33,30 @@ def test_sac_draws_its_curve_and_fails_if_it_has_not_learned(run, tmp_path, caps
         run("sac_pendulum.py", "--steps 600")
     assert "100/100" in capsys.readouterr().err
     assert (tmp_path / "out" / "sac_pendulum.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_sac_reads_shared_memory_and_loses_no_step_to_a_killed_shard(run, monkeypatch):
+    read, shut_down, are_mapped, ends = Reader._next, rb.Handle.shutdown, [], []
+
+    def read_and_strike(reader):
+        if len(are_mapped) == 100:
+            kill(process_of(shard_of(reader._handle)))
+        batch = read(reader)
+        are_mapped.append(reader._block.is_mapped)
+        return batch
+
+    def look_and_shut_down(replay):
+        ends.append(ray.get(replay.stats()))
+        shut_down(replay)
+
+    monkeypatch.setattr(Reader, "_next", read_and_strike)
+    monkeypatch.setattr(rb.Handle, "shutdown", look_and_shut_down)
+    run("sac_pendulum.py", "--steps 900 --target -9999")  # the target is not what is tested here
+
+    assert [(end.size, end.stored, end.restarts, end.notices) for end in ends] == [
+        (900, 900, 1, ())
+    ]
+    assert len(are_mapped) == 400 and all(are_mapped[20:])
 
 
 def test_apex_fills_both_shards_and_fails_if_it_has_not_learned(run, capsys):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 import raybuffer as rb
-from raybuffer.service.memory_files import memory_file
+from raybuffer.service.memory_files import OpenFile, memory_file
 
 SOURCE = str(Path(rb.__file__).parent)
 
@@ -38,14 +38,22 @@ class Host:
             file.truncate(size)
 
     def take_over(self):
-        return dict(self._files)
+        return _reopened(self._files)
 
     def hold(self, files):
-        self._files = dict(files)
+        self._files = _reopened(files)
+
+    def is_missing(self):
+        return False
 
     def image(self, line=""):
         files = {name: _content(file.fileno()) for name, file in self._files.items()}
         return Image(files, dict(self.notes), line)
+
+
+def _reopened(files):
+    """With offsets of their own, since taking an image moves them between any two lines."""
+    return {name: OpenFile.of(file).open("r+b") for name, file in files.items()}
 
 
 def _content(descriptor):
