@@ -150,7 +150,9 @@ def stop(name: str, address: str | None) -> None:
     Its rows are gone, unless they were saved.
     """
     join(address)
-    rb.connect(name).shutdown()
+    from raybuffer.service import launch
+
+    launch.stop(name)
     click.echo(f'Stopped "{plain(name)}".')
 
 

@@ -14,7 +14,7 @@ from raybuffer.core.memory import Memory
 from raybuffer.core.packed import NO_BYTES, distinct_blobs, end_to_end
 from raybuffer.core.spec import Spec, device_of
 from raybuffer.core.storage import Source, Storage
-from raybuffer.core.tensors import as_tensor, moved, torch_dtype, usable_device
+from raybuffer.core.tensors import as_tensor, moved, signed, torch_dtype, usable_device
 
 
 class DeviceSource(Source):
@@ -38,7 +38,7 @@ class DeviceSource(Source):
     def gather(self, column: Column, rows: np.ndarray, index: torch.Tensor) -> torch.Tensor:
         """A fixed-size field of these rows, on the device. `index` is `self.index(rows)`."""
         if column.is_inline:
-            values = _signed(self.typed[column]).index_select(0, index)
+            values = signed(self.typed[column]).index_select(0, index)
         elif column.nbytes and rows.size:
             size = column.nbytes // column.parts
             offsets = self.refs[np.maximum(rows, 0).ravel(), column.references, 0]
@@ -116,9 +116,3 @@ class DeviceStorage(DeviceSource, Storage):
             joined = np.zeros(starts[-1] + sizes[-1] - starts[0], np.uint8)
             copy_blobs(source, offsets, sizes, joined, starts - starts[0])
             self.blobs[starts[0] : starts[0] + len(joined)] = torch.from_numpy(joined)
-
-
-def _signed(tensor: torch.Tensor) -> torch.Tensor:
-    """torch indexes few of its unsigned dtypes, but the same bits are as good."""
-    twins = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-    return tensor.view(twins[tensor.dtype]) if tensor.dtype in twins else tensor

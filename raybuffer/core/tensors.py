@@ -25,6 +25,12 @@ def as_tensor(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array.view(np.uint64) if array.dtype.char == "Q" else array)
 
 
+def signed(tensor: torch.Tensor) -> torch.Tensor:
+    """torch indexes few of its unsigned dtypes, but the same bits are as good."""
+    twins = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+    return tensor.view(twins[tensor.dtype]) if tensor.dtype in twins else tensor
+
+
 def parse_device(device: Any) -> torch.device:
     try:
         return torch.device(device)

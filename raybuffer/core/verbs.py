@@ -66,6 +66,7 @@ class Verbs(ABC):
     _stream_salt = b""
     _keeps_tensors = False
     _epoch_seeds: np.random.Generator | None = None
+    _seeds_shuffles = True  # whether a copy's shuffles start from the spec's seed too
 
     @property
     def spec(self) -> Spec:
@@ -136,7 +137,8 @@ class Verbs(ABC):
         elif seed is None:
             if world_size > 1:
                 raise ConfigError("Ranks that shuffle need the same seed, or their rows overlap.")
-            self._epoch_seeds = self._epoch_seeds or np.random.default_rng(self._spec.seed)
+            first = self._spec.seed if self._seeds_shuffles else None
+            self._epoch_seeds = self._epoch_seeds or np.random.default_rng(first)
             seed = int(self._epoch_seeds.integers(2**63))
         order = seed, checks.flag("drop_last", drop_last), rank, world_size
         return self._epochs(batch_size, n_epochs, device=device, ids=ids, order=order)

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from typing_extensions import Self
 
@@ -114,6 +115,9 @@ class Kind:
         if spec.seed is None:
             spec, self._has_global_seed = dataclasses.replace(spec, seed=self._global_seed()), True
         self.buffer = (self._launch or Buffer)(spec)
+        if self._has_global_seed and self._served:  # nobody asked for its copies to shuffle alike
+            self.buffer._epoch_seeds = np.random.default_rng(spec.seed)
+            self.buffer._seeds_shuffles = False
 
     def _has_gpu(self) -> bool:
         if (self.device.index or 0) < torch.cuda.device_count():

@@ -104,7 +104,12 @@ class OffPolicyBuffer(Kind):
         spec = self._settled()._current_spec()
         if name in spec.schema:
             raise ConfigError(f'There already is a field "{name}".')
-        added = self._for_each_env({name: Field(shape, dtype)})
+        field = Field(shape, dtype)
+        if self._env_axis and None in field.shape:
+            raise ConfigError(
+                f'field "{name}" cannot vary in size: a step stacks the environments.'
+            )
+        added = self._for_each_env({name: field})
         spec = dataclasses.replace(spec, schema={**spec.schema, **added})
         if self.buffer._written():
             raise ConfigError(

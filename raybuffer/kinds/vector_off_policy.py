@@ -9,6 +9,7 @@ import torch
 from raybuffer.core import checks
 from raybuffer.core.batch import Batch
 from raybuffer.core.field import nest
+from raybuffer.core.tensors import signed
 from raybuffer.kinds._kind import Device, Storage
 from raybuffer.kinds.off_policy import OffPolicyBuffer
 
@@ -64,5 +65,5 @@ def _interleaved(num_envs: int, draws: int, batch: Batch) -> dict[str, Any]:
         envs = np.arange(num_envs)
         rows = np.arange(0, len(batch), draws)[:, None] + envs % draws
         kept = batch._placed((rows * num_envs + envs).ravel())
-        fields = {key: tensor.index_select(0, kept) for key, tensor in fields.items()}
+        fields = {key: signed(t).index_select(0, kept).view(t.dtype) for key, t in fields.items()}
     return nest(fields)

@@ -19,6 +19,7 @@ from raybuffer.service.wait import Wait
 from raybuffer.service.wire import Ticket, seal
 
 SHUT_DOWN = "The buffer was shut down."
+WHY_SILENT = "Is its node down, or so short of memory that Ray keeps killing it?"
 _DOWN = 4  # times the bound may be unacknowledged while a shard is down
 
 
@@ -29,7 +30,7 @@ def plain(error: BaseException) -> BaseException:
     return Closed(SHUT_DOWN) if isinstance(error, RayActorError) else error
 
 
-def result_of(ref: Any, timeout: float | None = None, hint: str = "Is its node down?") -> Any:
+def result_of(ref: Any, timeout: float | None = None, hint: str = WHY_SILENT) -> Any:
     """As `ray.get`, but with plain errors, and saying so if the shard is slow to answer."""
     wait, why = Wait(timeout), lambda: f"A shard has not answered. {hint}"
     while True:

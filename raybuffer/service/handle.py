@@ -72,7 +72,7 @@ class Handle(Verbs):
         if not self._link.is_closed:
             self._link.is_closed, self._shortcut = True, None
             if ray.is_initialized():
-                tear_down(self._recipe, self._link.actors)
+                tear_down(self._recipe, self._link.actors, self._recipe.own_group)
             for reader in list(self._link.readers):
                 reader.release()
 
@@ -88,7 +88,8 @@ class Handle(Verbs):
         return result_of(self.stats()).size
 
     def __reduce__(self) -> Any:
-        return Handle, (self._recipe, self._link.actors, self._spec)
+        state = {"_seeds_shuffles": self._seeds_shuffles}
+        return Handle, (self._recipe, self._link.actors, self._spec), state
 
     def __repr__(self) -> str:
         name = "" if self.name is None else f"{self.name!r}, "

@@ -119,24 +119,39 @@ def exit_once_given_up(orders: Orders, keeper: int) -> NoReturn:
     try:
         os.closerange(3, 1 + max(map(int, os.listdir("/proc/self/fd"))))
         sys.path[:] = orders.path
-        import asyncio
-
-        client: Any = importlib.import_module("ray._raylet")
-        head = client.GcsClient(address=orders.cluster)
-        actor = client.ActorID.from_hex(orders.actor)
-
-        async def is_dead() -> bool:
-            known = (await head.async_get_all_actor_info(actor_id=actor, timeout=10)).get(actor)
-            return known is None or known.state == known.DEAD
-
-        while os.getppid() == keeper:
-            if asyncio.run(is_dead()):
-                namespace, prefix = orders.notes
-                head.internal_kv_del(prefix.encode(), True, namespace.encode(), timeout=10)
-                os._exit(0)
-            time.sleep(_POLL_SECONDS)
+        ask_until_given_up(orders, keeper)
+        os._exit(0)
     finally:
         os._exit(1)
+
+
+def ask_until_given_up(orders: Orders, keeper: int) -> None:
+    import asyncio
+
+    from ray._private.state import GlobalState
+
+    client: Any = importlib.import_module("ray._raylet")
+    head, actor = client.GcsClient(address=orders.cluster), client.ActorID.from_hex(orders.actor)
+    groups = GlobalState()
+    groups._initialize_global_state(
+        client.GcsClientOptions.create(orders.cluster, None, True, False)
+    )
+
+    async def look_up() -> Any:
+        return (await head.async_get_all_actor_info(actor_id=actor, timeout=10)).get(actor)
+
+    while (shard := asyncio.run(look_up())) is not None and shard.state != shard.DEAD:
+        # Ray calls an actor whose group was removed "restarting", for ever.
+        group = groups.placement_group_table(client.PlacementGroupID(shard.placement_group_id))
+        if group.get("state") == "REMOVED":
+            if shard.is_detached:  # it keeps its name, and `raybuffer stop` needs its notes
+                return
+            break
+        if os.getppid() != keeper:
+            raise ProcessLookupError(keeper)
+        time.sleep(_POLL_SECONDS)
+    namespace, prefix = orders.notes
+    head.internal_kv_del(prefix.encode(), True, namespace.encode(), timeout=10)
 
 
 def main(orders: Orders) -> None:

@@ -20,7 +20,7 @@ from raybuffer.service.options import Checkpoints, Placement
 from raybuffer.service.placement import check_rooms, reserve
 from raybuffer.service.recipe import NAMED, NAMESPACE, Recipe, find_actor
 from raybuffer.service.shard import Shard
-from raybuffer.service.teardown import STARTED, tear_down
+from raybuffer.service.teardown import STARTED, note_parts, tear_down, tear_down_named
 from raybuffer.service.wait import Wait
 
 MAX_NAME_LENGTH = 256
@@ -80,12 +80,13 @@ def serve(
     try:
         for index, bundle in enumerate(bundles):
             shards.append(_start_shard(recipe, index, group, bundle, detached))
+        note_parts(recipe, shards[0])
         _wait_until_started(recipe, shards, timeout)
         found = [result_of(ref) for ref in [shard.conditions.remote() for shard in shards]]
         check_rooms(spec, placement, [(each.node, each.room) for each in found])
         result_of(shards[0].begin.remote())
     except BaseException:
-        tear_down(recipe, shards, gently=False)
+        tear_down(recipe, shards, own_group, gently=False)
         raise
     for obstacle in filter(None, (each.crash_obstacle for each in found)):
         notices.say_once(recipe.token, notices.no_crash_survival(obstacle))
@@ -106,8 +107,16 @@ def connect(name: str) -> Handle:
         shards = [find_actor(recipe.shard_name(index)) for index in range(recipe.shards)]
         return Handle(recipe, shards, result_of(shards[0].describe.remote()))
     except (ValueError, Closed):
-        known = ", ".join(map(repr, names())) or "none"
-        raise ConfigError(f"There is no buffer named {name!r}. The cluster has: {known}.") from None
+        raise _unknown(name) from None
+
+
+def stop(name: str) -> None:
+    """Ends a named buffer, even one whose shards cannot answer."""
+    _check_name(name)
+    try:
+        tear_down_named(name)
+    except ValueError:
+        raise _unknown(name) from None
 
 
 def names() -> list[str]:
@@ -183,6 +192,11 @@ def _check_name(name: Any) -> None:
             f"name must be printable text of 1 to {MAX_NAME_LENGTH} characters, "
             f"not {checks.shown(name)}."
         )
+
+
+def _unknown(name: str) -> ConfigError:
+    known = ", ".join(map(repr, names())) or "none"
+    return ConfigError(f"There is no buffer named {name!r}. The cluster has: {known}.")
 
 
 def _taken(name: str | None) -> ConfigError:

@@ -61,7 +61,7 @@ def whereabouts(ring: Ring, table: Any, arena: Any, gpu: str | None) -> Whereabo
         try:
             on_device = cuda_ipc.export(storage.records), cuda_ipc.export(storage.blobs)
         except RuntimeError as error:
-            return f"CUDA IPC failed ({error}). Use a driver and an allocator that offer it"
+            return _why_no_ipc(error)
     places = table_places(ring.spec, ring.layout, ring.table.slots)[0]
     files = OpenFile.of(table), arena and OpenFile.of(arena)
     return Whereabouts(token_of(ring), ring.spec, places, *files, on_device, Site.here())
@@ -116,14 +116,18 @@ def map_or_explain(
         try:
             return Mapping(where, device)
         except OSError as error:
-            where = _why_unreachable(where.site, error)
+            where = _why_unreachable(where, error)
     notices.say_once(service, notices.no_shared_memory(where))
     shard.note_unmapped.remote(where)
     return None
 
 
-def _why_unreachable(shard: Site, error: OSError) -> str:
-    reader = Site.here()
+def _why_no_ipc(error: BaseException) -> str:
+    return f"CUDA IPC failed ({error}). Use a driver and an allocator that offer it"
+
+
+def _why_unreachable(where: Whereabouts, error: OSError) -> str:
+    reader, shard = Site.here(), where.site
     if reader.machine != shard.machine:
         return "a shard is on another machine than its reader. Run the reader on the shard's node"
     if reader.container != shard.container:
@@ -132,6 +136,8 @@ def _why_unreachable(shard: Site, error: OSError) -> str:
         return "a shard belongs to another user than its reader. Run both as the same one"
     if isinstance(error, FileNotFoundError):
         raise error
+    if where.on_device is not None and error.errno is None:
+        return _why_no_ipc(error)
     return (
         f"a reader could not open its shard's memory ({error.strerror}). "
         f"Lift the limit or the security policy that forbids it"

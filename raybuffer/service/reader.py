@@ -22,7 +22,7 @@ from raybuffer.core.errors import Closed, DataLost, NotReady
 from raybuffer.core.spec import Prioritized, Queue, device_of
 from raybuffer.service import ticker
 from raybuffer.service.block import Block
-from raybuffer.service.channel import result_of
+from raybuffer.service.channel import WHY_SILENT, result_of
 from raybuffer.service.leases import RENEW_SECONDS
 from raybuffer.service.mapping import Mapping, map_or_explain, may_map
 from raybuffer.service.recipe import is_up
@@ -62,9 +62,7 @@ class Reader(Batches):
         self._id = secrets.randbits(63)
         # Under a ratio one shard keeps track of this reader's unused credit, in case it dies.
         self._home = None if spec.limit.samples_per_insert is None else self._link.lead()
-        on_gpu = self._device is not None and self._device.type == "cuda"
-        self._may_map = may_map()
-        self._may_map &= not self._is_queue and (on_gpu or device_of(spec.storage) is None)
+        self._may_map = may_map() and not self._is_queue
         self._mappings: dict[int, Mapping] = {}
         self._tried: dict[int, Any] = {}
         self._blocks_by_call = self._spares = 0
@@ -195,7 +193,7 @@ class Reader(Batches):
             ):
                 self._call = None
                 self._link.abandon(ref)
-            wait.check(lambda: f"Shard {lead} has not answered. Is its node down?")
+            wait.check(lambda: f"Shard {lead} has not answered. {WHY_SILENT}")
             return None
         self._call = None
         return shares

@@ -14,18 +14,11 @@ NAMED = "buffer/"
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Identity:
+    """Enough to find a service's actors and notes."""
+
     token: str  # tells this service from every other
     name: str | None
-    spec: Spec  # as it was first served
-    placement: Placement
-    own_group: Any  # the placement group, unless it is the caller's
-    restore: str | None
-    checkpoints: Checkpoints | None
-
-    @property
-    def shards(self) -> int:
-        return self.placement.shards
 
     def shard_name(self, index: int) -> str:
         """The first shard bears the buffer's name, so Ray sees to it that a name is taken once."""
@@ -47,6 +40,24 @@ class Recipe:
 
     def forget_notes(self) -> None:
         internal_kv._internal_kv_del(f"{self.token}/", del_by_prefix=True, namespace=NAMESPACE)
+
+
+@dataclass(frozen=True)
+class Recipe(Identity):
+    spec: Spec  # as it was first served
+    placement: Placement
+    own_group: Any  # the placement group, unless it is the caller's
+    restore: str | None
+    checkpoints: Checkpoints | None
+
+    @property
+    def shards(self) -> int:
+        return self.placement.shards
+
+
+def tokens_with_note(index: int, key: str) -> list[str]:
+    keys = [each.decode() for each in internal_kv._internal_kv_list("", namespace=NAMESPACE)]
+    return [each.partition("/")[0] for each in keys if each.endswith(f"/{index}/{key}")]
 
 
 def find_actor(name: str) -> Any:

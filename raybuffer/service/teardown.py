@@ -1,34 +1,66 @@
-"""Ending a service, from any process on the cluster."""
+"""Ending a service, from any process on the cluster, whether or not its shards answer."""
 
+import contextlib
+import json
 import time
 from typing import Any
 
 import ray
+from ray.util.placement_group import PlacementGroup
 
-from raybuffer.service.recipe import Recipe, find_actor, is_up
+from raybuffer.service.recipe import NAMED, Identity, Recipe, find_actor, is_up, tokens_with_note
 
 # The actors of the services that this process started. Ray would end them with their last handle.
 STARTED: dict[str, list[Any]] = {}
 
 
-def tear_down(recipe: Recipe, shards: list[Any], gently: bool = True) -> None:
+def tear_down(service: Identity, shards: list[Any], own_group: Any, gently: bool = True) -> None:
     # Another handle may have ended them, or they may be of a Ray that has since been shut down.
-    shards = [each for index, each in enumerate(shards) if _bears(each, recipe.shard_name(index))]
+    shards = [each for index, each in enumerate(shards) if _bears(each, service.shard_name(index))]
     if gently and (closing := [shard.close.remote() for shard in shards if is_up(shard)]):
         ray.wait(closing, num_returns=len(closing), timeout=5)
     for shard in shards:
         ray.kill(shard, no_restart=True)
-    STARTED.pop(recipe.token, None)
-    if recipe.own_group is not None:
-        ray.util.remove_placement_group(recipe.own_group)
-    recipe.forget_notes()
+    STARTED.pop(service.token, None)
+    if own_group is not None:
+        ray.util.remove_placement_group(own_group)
+    service.forget_notes()
     deadline = time.monotonic() + 5  # so that the name can be taken again as soon as this returns
-    while shards and _bears(shards[0], recipe.shard_name(0)) and time.monotonic() < deadline:
+    while shards and _bears(shards[0], service.shard_name(0)) and time.monotonic() < deadline:
         time.sleep(0.01)
 
 
+def note_parts(recipe: Recipe, first_shard: Any) -> None:
+    """Leaves word for `tear_down_named`."""
+    group = recipe.own_group and recipe.own_group.id.hex()
+    recipe.note(0, _parts_key(first_shard), json.dumps([recipe.shards, group]))
+
+
+def tear_down_named(name: str) -> None:
+    """Asks no shard, since Ray may be killing them for the very memory that this frees.
+
+    Raises ValueError if there is no such service.
+    """
+    first = find_actor(NAMED + name)
+    if not (tokens := tokens_with_note(0, _parts_key(first))):  # only its name is left
+        ray.kill(first, no_restart=True)
+        return
+    service = Identity(tokens[0], name)
+    count, group = json.loads(service.noted(0, _parts_key(first)) or "")
+    shards = [first, *(_find(service.shard_name(index)) for index in range(1, count))]
+    own_group = group and PlacementGroup(ray.PlacementGroupID(bytes.fromhex(group)))
+    tear_down(service, shards, own_group)
+
+
+def _parts_key(first_shard: Any) -> str:
+    return f"parts of {first_shard._actor_id.hex()}"
+
+
+def _find(name: str) -> Any:
+    with contextlib.suppress(ValueError):
+        return find_actor(name)
+
+
 def _bears(actor: Any, name: str) -> bool:
-    try:
-        return find_actor(name)._actor_id == actor._actor_id
-    except ValueError:
-        return False
+    found = _find(name)
+    return found is not None and actor is not None and found._actor_id == actor._actor_id

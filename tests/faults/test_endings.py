@@ -10,10 +10,20 @@ import ray
 from ray.experimental import internal_kv
 
 import raybuffer as rb
+from raybuffer.service.launch import stop
 from raybuffer.service.recipe import NAMESPACE
 from tests.cluster import nodes
 from tests.cluster.nodes import cluster_of, is_all_free
-from tests.faults.kills import eventually, files_of, inside, is_gone, keeper_of, kill, shard_of
+from tests.faults.kills import (
+    eventually,
+    files_of,
+    inside,
+    is_gone,
+    keeper_of,
+    kill,
+    shard_of,
+    with_memory,
+)
 from tests.faults.rows import rows, schema
 
 _SERVED = []
@@ -103,6 +113,48 @@ def test_a_keeper_ends_with_its_nodes_ray_though_no_head_is_left_to_ask():
         kill(owner, *(psutil.Process(of_ray[name]) for name in ("gcs_server", "raylet")))
 
         eventually(lambda: is_gone(keeper) and not files & files_in_use())
+
+
+def serve_in_a_group(detached):
+    group = ray.util.placement_group([{"memory": 1 << 20}])
+    replay = rb.serve(rb.Spec(8, schema()), rb.Placement(2, group=group), "ending", detached)
+    _SERVED[:] = replay, group
+    return [keeper_of(replay, index).pid for index in range(2)]
+
+
+def remove_the_group():
+    ray.util.remove_placement_group(_SERVED[1])
+
+
+@pytest.mark.parametrize("detached", [False, True])
+def test_nothing_outlives_the_callers_group_but_a_detached_name_until_it_is_stopped(
+    cluster, detached
+):
+    with cluster.another_job() as driver:
+        keepers = list(map(psutil.Process, driver(serve_in_a_group, detached)))
+        if detached:
+            driver.close()  # and the group goes with its job
+        else:
+            driver(remove_the_group)
+        eventually(lambda: all(map(is_gone, keepers)))
+    if detached:
+        cluster.job(stop, "ending")
+    eventually(lambda: not cluster.job(names_and_notes))
+
+
+def serve_detached():
+    replay = rb.serve(rb.Spec(8, schema()), rb.Placement(2), "ending", detached=True)
+    return [process.pid for process in with_memory(replay, 0, 1)]
+
+
+def test_stop_frees_a_buffer_whose_first_shard_cannot_answer(cluster):
+    processes = list(map(psutil.Process, cluster.job(serve_detached)))
+    processes[0].suspend()
+
+    cluster.job(stop, "ending")
+
+    eventually(lambda: all(map(is_gone, processes)))
+    eventually(lambda: cluster.job(is_all_free) and not cluster.job(names_and_notes))
 
 
 def shut_down_a_stale_copy():

@@ -1,5 +1,7 @@
 """Without a `seed`, a kind takes one from the global generator that its original samples with."""
 
+import copy
+
 import numpy as np
 import pytest
 import ray
@@ -103,3 +105,11 @@ def test_a_restored_buffer_goes_on_with_the_draws_it_would_have_made(
     assert torch.equal(use.numbers(use.sample(restored)), use.numbers(use.sample(buffer)))
     use.fill(restored, [16])
     assert (len(restored), len(buffer)) == (17, 16)
+
+
+@pytest.mark.parametrize(("seed", "orders"), [(None, 2), (5, 1)])
+def test_copies_shuffle_alike_only_under_a_seed_that_was_given(pooled, seed, orders):
+    ring = kinds.RingBuffer._served_by(pooled, 20, 50, "cpu", seed=seed, blocking=True)
+    ring.store({"n": torch.arange(50)})
+    epochs = [copy.deepcopy(ring).buffer.epochs(50, shuffle=True) for _ in range(2)]
+    assert len({tuple(ray.get(next(iter(each)))["n"].tolist()) for each in epochs}) == orders

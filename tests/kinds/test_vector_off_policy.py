@@ -146,3 +146,13 @@ def test_the_shipped_config_holds_the_same_rows():
     config = rb.load_config(Path(__file__).parents[2] / "configs/vector_off_policy_buffer.yaml")
     buffer = VectorOffPolicyBuffer(spaces.Box(0, 1, (60,)), spaces.Box(0, 1, (2,)), 8, 4, 4)
     assert config.spec.schema == buffer.buffer.spec.schema
+
+
+def test_an_added_field_may_be_unsigned_but_may_not_vary():
+    buffer = VectorOffPolicyBuffer(OBS, ACT, 10, 2, 3)
+    with pytest.raises(rb.ConfigError, match='"words" cannot vary'):
+        buffer.add_field("words", (None,), "float32")
+    buffer.add_field("count", (), "uint16")
+    buffer.store(**step(0, count=np.array([0, 1, 65_535], np.uint16)))
+    counts = buffer.sample_batch()["count"]
+    assert (counts.dtype, counts.tolist()) == (torch.uint16, [0, 1, 65_535] * 2)

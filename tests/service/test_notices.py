@@ -88,11 +88,17 @@ def test_another_system_is_named(monkeypatch):
     assert "runs on darwin. Put it on a Linux node" in memory_files.why_unavailable.__wrapped__()
 
 
-def test_rows_on_a_device_are_said_not_to_survive(serve, said):
+def test_rows_on_a_device_are_said_neither_to_survive_nor_to_be_shared_with_the_host(serve, said):
     replay = serve(rb.Spec(10, storage="torch:cpu"))  # the code of CUDA storage
     (notice,) = said()
     assert "will not survive" in notice and "on a GPU" in notice and "checkpoints" in notice
     assert get(replay.stats()).notices == (notice,) and flags(replay) == {(False, True)}
+
+    get(replay.store(rows(range(10))))
+    assert not read_in_every_way(replay)
+    _, calls = said()
+    assert "on a GPU that the reader does not use" in calls
+    eventually(lambda: flags(replay) == {(False, False)})
 
 
 @pytest.mark.parametrize(
