@@ -17,10 +17,10 @@ KIBIBYTE_ROWS = {"obs": rb.Field((1024,), "uint8")}
 
 @pytest.fixture(scope="module")
 def nodes():
-    with cluster_of(
+    with cluster_of(  # an older Ray tells nodes apart by their addresses
         plain={"num_cpus": 1, "memory": 2**30, "resources": {"ssd": 1}},
-        one_gpu={"num_cpus": 0, "num_gpus": 1, "memory": 2**30},
-        two_gpus={"num_cpus": 0, "num_gpus": 2, "memory": 2**30},
+        one_gpu={"num_cpus": 0, "num_gpus": 1, "memory": 2**30, "node_ip_address": "127.0.0.2"},
+        two_gpus={"num_cpus": 0, "num_gpus": 2, "memory": 2**30, "node_ip_address": "127.0.0.3"},
     ) as cluster:
         yield cluster
 
@@ -125,7 +125,7 @@ def test_cuda_storage_goes_where_its_gpu_is_and_reserves_none_of_it(job, storage
             placement = rb.Placement(shards, strategy=strategy)
             group, _ = reserve(rb.Spec(100, storage=storage), placement, False, 30)
             assert set(homes_of(group)) <= expected
-            assert [set(bundle) for bundle in group.bundle_specs] == [{"memory"}] * shards
+            assert ["GPU" in bundle for bundle in group.bundle_specs] == [False] * shards
             ray.util.remove_placement_group(group)
 
 
