@@ -48,8 +48,9 @@ def _start(nodes):
     head = {"include_dashboard": False, "_system_config": {"metrics_report_interval_ms": 500}}
     for name, options in nodes.items():
         cluster.add_node(node_name=name, object_store_memory=100_000_000, **options, **head)
+        if head:  # before any other node exists, or an older Ray may attach this driver to that
+            ray.init(address=cluster.address)
         head = {}
-    ray.init(address=cluster.address)
     return cluster.address
 
 

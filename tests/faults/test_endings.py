@@ -107,10 +107,10 @@ def processes_of_ray():
 def test_a_keeper_ends_with_its_nodes_ray_though_no_head_is_left_to_ask():
     with cluster_of(head={"num_cpus": 0}) as doomed, doomed.another_job() as driver:
         pids, files = driver(serve_and_read)
-        owner, _, keeper = map(psutil.Process, pids)
+        owner, shard, keeper = map(psutil.Process, pids)
         of_ray = doomed.job(processes_of_ray)
 
-        kill(owner, *(psutil.Process(of_ray[name]) for name in ("gcs_server", "raylet")))
+        kill(owner, shard, *(psutil.Process(of_ray[name]) for name in ("gcs_server", "raylet")))
 
         eventually(lambda: is_gone(keeper) and not files & files_in_use())
 

@@ -56,6 +56,7 @@ def test_a_save_under_writes_is_of_one_instant_and_does_not_double_memory(serve,
     replay = serve(rb.Spec(capacity, schema(WORDS)))
     get(replay.save(tmp_path / "empty"))  # so that the shard has loaded all that it needs
     fill(replay, 0, capacity)
+    get(replay.sample(100))  # and has compiled it, which takes memory if nothing is cached
     shard = process_of(shard_of(replay))
     before = peak_bytes(shard)
     stall_next_save(replay, 0, gate)
