@@ -21,7 +21,9 @@ def both():
     """A driver on the cluster, and one outside it."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    with cluster_of(head={"num_cpus": 1, "ray_client_server_port": port}) as cluster:
+    # Without this, the process that Ray's client server forks for a client sometimes dies at once.
+    steady = {"GRPC_ENABLE_FORK_SUPPORT": "0"}
+    with cluster_of(steady, head={"num_cpus": 1, "ray_client_server_port": port}) as cluster:
         outside = Job(cluster.environment | {"RAY_ADDRESS": f"ray://127.0.0.1:{port}"})
         with contextlib.closing(outside):
             yield cluster.job, outside
