@@ -12,6 +12,7 @@ import numpy as np
 
 from raybuffer.core.native import kernel
 from raybuffer.core.packed import CUT, ENDED
+from raybuffer.core.pages import untouched_zeros
 from raybuffer.core.spec import MAX_LENGTH, View, Window, crosses_episodes, serves_tails, span
 
 # A row's status. COVERED is inside a queue's window; GONE was taken, or can never be served.
@@ -28,9 +29,9 @@ _LENGTH, _TAILS, _TILES, _ENDS, _READY, _GONE, _CHAINS, _FREE, _RELEASED = range
 
 class Links:
     def __init__(self, view: View, slots: int, queued: bool) -> None:
-        self.rows = np.zeros((slots, 2), np.int32)
-        self.status = np.zeros(slots, np.uint8)
-        self.chains = np.zeros((slots + 1, 3), np.int32)
+        self.rows = untouched_zeros((slots, 2), np.int32)
+        self.status = untouched_zeros((slots,), np.uint8)
+        self.chains = untouched_zeros((slots + 1, 3), np.int32)
         # longer[k] counts the chains that hold back their last rows and have more than k of them.
         # From it follows the number of samples of any other length.
         self._longer = np.zeros(min(slots, MAX_LENGTH), np.int64)

@@ -11,7 +11,7 @@ import numpy as np
 
 from raybuffer.core.errors import PlacementError, StorageFull
 from raybuffer.core.machine import room_for_rows, size_text
-from raybuffer.core.pages import HUGE_PAGE, FileMap, WindowsMap, map_for_writing, private_pages
+from raybuffer.core.pages import HUGE_PAGE, FileMap, WindowsMap, map_for_writing, untouched_zeros
 from raybuffer.core.spec import Disk
 
 
@@ -67,7 +67,7 @@ class Region:
     def _remap(self, nbytes: int) -> None:
         try:
             if self.file is None:
-                array = private_pages(nbytes)
+                array = untouched_zeros((nbytes,), np.uint8)
                 array[: self.nbytes] = self.array[: self.nbytes]
                 self.array = array
             else:

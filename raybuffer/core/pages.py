@@ -6,6 +6,7 @@ them, which Python's own `mmap` cannot ask for.
 
 import contextlib
 import ctypes
+import math
 import mmap
 import os
 import sys
@@ -13,6 +14,7 @@ from ctypes import c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 HUGE_PAGE = 2 << 20
 _MMAP_ARGUMENTS = c_void_p, c_size_t, c_int, c_int, c_int, c_int64
@@ -20,11 +22,16 @@ _MAP_FIXED = 0x10
 _MADV_COLLAPSE = 25  # from Linux 6.1
 
 
-def private_pages(nbytes: int) -> np.ndarray:
+def untouched_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Starts on a page, and takes memory only where it is written.
+
+    `np.zeros` may be given a freed part of the heap, and then writes all of it.
+    """
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
     mapping = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
     with contextlib.suppress(OSError, AttributeError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(mapping, np.uint8)
+    return np.frombuffer(mapping, dtype).reshape(shape)
 
 
 def map_for_writing(file: Any, nbytes: int) -> "FileMap | WindowsMap":

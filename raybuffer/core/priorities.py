@@ -8,6 +8,7 @@ import numpy as np
 
 from raybuffer.core.links import READY
 from raybuffer.core.native import address, kernel, prefetch, uniform
+from raybuffer.core.pages import untouched_zeros
 from raybuffer.core.spec import Prioritized
 
 Array = np.ndarray
@@ -24,8 +25,9 @@ class Priorities:
         while len(sizes) < 2 or sizes[-1] > 8:
             sizes.append(-(-sizes[-1] // 64) * 8)
         self._levels = np.cumsum([0, *sizes])  # where each starts; the root is the very last node
-        self._sums = _on_cache_lines(self._levels[-1] + 1)
-        self._maxima = _on_cache_lines(self._levels[-1] + 1 - len(raw))
+        nodes = sum(sizes) + 1
+        self._sums = untouched_zeros((nodes,), np.float64)
+        self._maxima = untouched_zeros((nodes - len(raw),), np.float64)
 
     @property
     def mass(self) -> float:
@@ -65,11 +67,6 @@ def importance_weights(probabilities: Array, beta: float) -> Array:
         # Single precision is twice as quick, and as good unless the ratio is too small for it.
         weights[index] = np.float32(ratio) ** np.float32(beta) if ratio > 1e-30 else ratio**beta
     return weights
-
-
-def _on_cache_lines(size: int) -> Array:
-    padded = np.zeros(size + 8)
-    return padded[-padded.ctypes.data % 64 // 8 :][:size]
 
 
 @kernel

@@ -30,7 +30,7 @@ def draw_uniform(
     if links is None and replace:
         _draw_rows(state, first, size, slots, out)
         return out
-    test = (
+    test: tuple[Array, Array, Array, int, bool] = (
         _NO_LINKS
         if links is None
         else (links.rows, links.status, links.chains, length, links.tails)

@@ -4,6 +4,8 @@ import hashlib
 import json
 import re
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import psutil
@@ -191,13 +193,28 @@ def test_a_size_that_the_files_do_not_bear_out_is_refused(saved, where, value):
     saved.assert_refused()
 
 
-def test_a_large_capacity_takes_no_memory_until_it_is_filled(saved):
-    steps_in(saved.path)
+LOAD_INTO_A_USED_HEAP = """
+import sys
+import numpy as np, psutil, raybuffer as rb
+
+len(rb.Buffer.load(sys.argv[1]))  # which compiles all that the measured load needs
+# As in a learner that has run for a while, the heap has a large hole that was never touched.
+np.empty(30 << 20, np.uint8)  # once this is freed, glibc takes smaller blocks from its heap
+blocks = [np.empty(16 << 20, np.uint8) for _ in range(24)]
+del blocks[:-1]
+before = psutil.Process().memory_info().rss
+buffer = rb.Buffer.load(sys.argv[2])
+print(len(buffer), psutil.Process().memory_info().rss - before)
+"""
+
+
+def test_a_large_capacity_takes_no_memory_until_it_is_filled(saved, tmp_path):
+    small = shutil.copytree(saved.path, tmp_path / "small")
     saved.set(("spec", "capacity"), 10_000_000)
-    before = psutil.Process().memory_info().rss
-    buffer = rb.Buffer.load(saved.path)
-    assert len(buffer) == 6
-    assert psutil.Process().memory_info().rss - before < 64 * 2**20
+    command = [sys.executable, "-c", LOAD_INTO_A_USED_HEAP, small, saved.path]
+    rows, taken = map(int, subprocess.check_output(command).split())
+    assert rows == 6
+    assert taken < 64 * 2**20
 
 
 @pytest.mark.parametrize("file", ["manifest", "rows"])
