@@ -4,6 +4,8 @@ import asyncio
 import logging
 import shutil
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +26,11 @@ class Saving:
         self._shard = shard
         self._leading, self._writing = asyncio.Lock(), asyncio.Lock()
         self._earlier: tuple[Ring, list[Segment]] | None = None
+        # Each thread has a heap of its own, which would keep room for a few copies of a segment.
+        self._thread = ThreadPoolExecutor(1, "raybuffer-saving")
+
+    def _in_thread(self, work: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
+        return asyncio.wrap_future(self._thread.submit(work, *arguments))
 
     async def save(self, path: Path, is_periodic: bool = False) -> None:
         shard = self._shard
@@ -36,7 +43,7 @@ class Saving:
                 if any(spec != specs[0] for spec in specs):
                     raise CheckpointError(f"The buffer was reset while {path} was being written.")
                 entries = [entry for _, entry in answers]
-                await asyncio.to_thread(commit, folder, specs[0], entries, shard.recipe.token)
+                await self._in_thread(commit, folder, specs[0], entries, shard.recipe.token)
             shard.recipe.note(0, "saved", str(path))
 
     async def snapshot(self, folder: Path, is_periodic: bool) -> tuple[Any, dict[str, Any]]:
@@ -47,10 +54,10 @@ class Saving:
             snapshot = Snapshot(ring, folder, shared)
             try:
                 while job := snapshot.next_job():
-                    await asyncio.to_thread(job)
+                    await self._in_thread(job)
             finally:
                 snapshot.release()
-            entry = await asyncio.to_thread(snapshot.finish)
+            entry = await self._in_thread(snapshot.finish)
             if is_periodic:
                 self._earlier = ring, snapshot.segments
             return ring.spec, entry
@@ -69,7 +76,7 @@ class Saving:
                     done = series(directory)
                     number = int(done[-1].name.split("-")[1]) + 1 if done else 1
                     await self.save(directory / f"checkpoint-{number:08}", is_periodic=True)
-                    await asyncio.to_thread(_prune, directory, plan.keep)
+                    await self._in_thread(_prune, directory, plan.keep)
             except Error as error:
                 logger.warning("A periodic checkpoint failed, and will be tried again: %s", error)
             last = time.time()
