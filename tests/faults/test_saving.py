@@ -17,9 +17,9 @@ from tests.faults.rows import get, held, numbers, rows, schema
 WORDS = 1024  # 8 KiB a row
 
 
-def fill(replay, start, stop):
-    for first in range(start, stop, 250):
-        get(replay.store(rows(range(first, first + 250), WORDS)))
+def fill(replay, start, stop, at_once=250):
+    for first in range(start, stop, at_once):
+        get(replay.store(rows(range(first, first + at_once), WORDS)))
 
 
 def saved_in(path):
@@ -63,7 +63,9 @@ def test_a_save_under_writes_is_of_one_instant_and_does_not_double_memory(serve,
 
     saving = replay.save(tmp_path / "full")
     eventually(gate.exists)
-    fill(replay, capacity, capacity * 3 // 2)  # over half of what it has yet to write
+    # Over half of what it has yet to write. Larger writes would come through Ray's object store,
+    # whose pages count as the shard's once it has read them.
+    fill(replay, capacity, capacity * 3 // 2, at_once=10)
     assert min(numbers(get(replay.sample(100)))) >= capacity // 2
     assert not ray.wait([saving], timeout=0)[0]
     gate.unlink()
