@@ -19,7 +19,7 @@ from raybuffer.service.handle import Handle
 from raybuffer.service.options import Checkpoints, Placement
 from raybuffer.service.placement import check_rooms, reserve
 from raybuffer.service.recipe import NAMED, NAMESPACE, Recipe, find_actor
-from raybuffer.service.shard import Shard
+from raybuffer.service.shard import Conditions, Shard
 from raybuffer.service.teardown import STARTED, note_parts, tear_down, tear_down_named
 from raybuffer.service.wait import Wait
 
@@ -81,8 +81,7 @@ def serve(
         for index, bundle in enumerate(bundles):
             shards.append(_start_shard(recipe, index, group, bundle, detached))
         note_parts(recipe, shards[0])
-        _wait_until_started(recipe, shards, timeout)
-        found = [result_of(ref) for ref in [shard.conditions.remote() for shard in shards]]
+        found = _wait_until_started(recipe, shards, timeout)
         check_rooms(spec, placement, [(each.node, each.room) for each in found])
         result_of(shards[0].begin.remote())
     except BaseException:
@@ -144,14 +143,16 @@ def _start_shard(recipe: Recipe, index: int, group: Any, bundle: int, detached: 
         raise _taken(recipe.name) from None
 
 
-def _wait_until_started(recipe: Recipe, shards: list[Any], timeout: float | None) -> None:
+def _wait_until_started(
+    recipe: Recipe, shards: list[Any], timeout: float | None
+) -> list[Conditions]:
     # In its own group a shard is sure of its place, and a restore may rightly take long.
     is_bounded = recipe.placement.group is not None and recipe.restore is None
     wait = Wait(timeout if is_bounded else None)
     why = "are being restored" if recipe.restore else "are starting"
     if is_bounded:
         why = "have not started. Is their group's room in use?"
-    pending = [shard.describe.remote() for shard in shards]
+    answers = pending = [shard.conditions.remote() for shard in shards]
     while pending:
         try:
             seconds = wait.check(lambda: f"{len(pending)} of {len(shards)} shards {why}")  # noqa: B023
@@ -165,6 +166,7 @@ def _wait_until_started(recipe: Recipe, shards: list[Any], timeout: float | None
                 raise PlacementError(f"A shard could not start: {error}") from None
             except ray.exceptions.RayTaskError:
                 result_of(ref)
+    return ray.get(answers)
 
 
 def _restored(spec: Spec, restore: Any) -> tuple[Spec, str]:

@@ -108,6 +108,7 @@ class Shard:
         return self.recipe
 
     async def conditions(self) -> Conditions:
+        self._check_open()
         node = ray.get_runtime_context().get_node_id()
         return Conditions(node, room_for_rows(), self._durable.crash_obstacle)
 
