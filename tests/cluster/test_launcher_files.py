@@ -9,17 +9,13 @@ from pathlib import Path
 import jsonschema
 import kubernetes_validate
 import pytest
+import tomlkit
 import yaml
 from packaging.requirements import Requirement
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 import raybuffer as rb
 from tests.cluster.jobs import ROOT
-
-try:
-    import tomllib
-except ModuleNotFoundError:  # Python 3.10, where pytest brings tomli
-    import tomli as tomllib
 
 CONFIGS = ROOT / "configs" / "cluster"
 
@@ -93,7 +89,7 @@ def test_the_kuberay_job_waits_for_its_own_pods_and_has_a_gpu_for_its_buffer():
 def test_the_kuberay_image_has_a_ray_that_raybuffer_accepts():
     version = read("kuberay.yaml")["spec"]["rayClusterSpec"]["rayVersion"]
     assert f"rayproject/ray:{version}-" in (CONFIGS / "Dockerfile").read_text()
-    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    needs = tomlkit.parse((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     assert version in next(each for each in map(Requirement, needs) if each.name == "ray").specifier
 
 
