@@ -13,31 +13,31 @@ from raybuffer.core.errors import (
     SchemaError,
 )
 from raybuffer.core.field import Field
-from raybuffer.core.infer import schema_of
+from raybuffer.core.rows.inferring import schema_of
 from raybuffer.core.spec import Disk, Limit, NStep, Prioritized, Queue, Rows, Spec, Uniform, Window
 from raybuffer.core.stats import Stats
 from raybuffer.service.options import Checkpoints, Placement
 
 if TYPE_CHECKING:
+    from raybuffer.config.loading import Config, load_config
     from raybuffer.core.batch import Batch
     from raybuffer.core.buffer import Buffer
     from raybuffer.core.footprint import footprint
-    from raybuffer.core.writer import Writer
-    from raybuffer.service.config import Config, load_config
+    from raybuffer.core.write.writer import Writer
+    from raybuffer.service.cluster.launch import connect, serve
     from raybuffer.service.handle import Handle
-    from raybuffer.service.launch import connect, serve
 
 # Loaded on first use, so that a shard never imports torch and a Buffer never imports Ray.
 _LAZY = {
     "Batch": "core.batch",
     "Buffer": "core.buffer",
-    "Config": "service.config",
+    "Config": "config.loading",
     "Handle": "service.handle",
-    "Writer": "core.writer",
-    "connect": "service.launch",
+    "Writer": "core.write.writer",
+    "connect": "service.cluster.launch",
     "footprint": "core.footprint",
-    "load_config": "service.config",
-    "serve": "service.launch",
+    "load_config": "config.loading",
+    "serve": "service.cluster.launch",
 }
 
 __all__ = [

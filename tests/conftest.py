@@ -5,7 +5,7 @@ import ray
 import torch
 
 import raybuffer as rb
-from raybuffer.service import private_ray
+from raybuffer.service.cluster import private_ray
 from raybuffer.service.handle import Handle
 
 

@@ -10,8 +10,8 @@ import raybuffer as rb
 from raybuffer.cli import display
 from raybuffer.cli.display import counted, json_option, plain, working
 from raybuffer.core.field import flatten, label
-from raybuffer.core.layout import layout_of
-from raybuffer.core.machine import size_text
+from raybuffer.core.memory.machine import size_text
+from raybuffer.core.rows.layout import layout_of
 from raybuffer.core.spec import spec_to_json
 
 

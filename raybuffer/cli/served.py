@@ -16,7 +16,7 @@ from raybuffer.cli import display
 from raybuffer.cli.cluster import address_option, join
 from raybuffer.cli.display import counted, json_option, plain, working
 from raybuffer.core import checks
-from raybuffer.core.machine import size_text
+from raybuffer.core.memory.machine import size_text
 
 ANSWER_SECONDS = 30
 
@@ -69,7 +69,7 @@ def serve(
 def ls(as_json: bool, address: str | None) -> None:
     """List the cluster's named buffers."""
     join(address)
-    from raybuffer.service.launch import names
+    from raybuffer.service.cluster.launch import names
 
     found: dict[str, rb.Stats | None] = dict.fromkeys(sorted(names()))
     for name in found:
@@ -150,7 +150,7 @@ def stop(name: str, address: str | None) -> None:
     Its rows are gone, unless they were saved.
     """
     join(address)
-    from raybuffer.service import launch
+    from raybuffer.service.cluster import launch
 
     launch.stop(name)
     click.echo(f'Stopped "{plain(name)}".')

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from raybuffer.core.field import Field, Key, Schema, nest
-from raybuffer.core.layout import layout_of
+from raybuffer.core.rows.layout import layout_of
 
 VARYING_SIZE = 16  # the largest size that an axis marked None gets
 

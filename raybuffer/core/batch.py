@@ -10,7 +10,7 @@ import torch
 
 from raybuffer.core.errors import Missing
 from raybuffer.core.field import Key, Name, label, nest, under
-from raybuffer.core.priorities import importance_weights
+from raybuffer.core.samplers.prioritized import importance_weights
 from raybuffer.core.tensors import moved, usable_device
 
 if TYPE_CHECKING:

@@ -11,14 +11,17 @@ import numpy as np
 import torch
 
 from raybuffer.core import checks
-from raybuffer.core.assemble import assembler, deliver
 from raybuffer.core.batch import Batch
-from raybuffer.core.batches import Batches
-from raybuffer.core.direct import allows_direct, store_directly
 from raybuffer.core.errors import ConfigError, Error, NotReady, StorageFull
-from raybuffer.core.ids import era_of, first_id
-from raybuffer.core.layout import Layout
-from raybuffer.core.limit import (
+from raybuffer.core.memory.regions import private_memory
+from raybuffer.core.memory.table import State
+from raybuffer.core.read.assembling import assembler, deliver
+from raybuffer.core.read.batches import Batches
+from raybuffer.core.read.requests import Delivery, Fetch, fetch, fetched_view, with_slots
+from raybuffer.core.read.selection import Part, Selection
+from raybuffer.core.ring.direct import allows_direct, store_directly
+from raybuffer.core.ring.ids import era_of, first_id
+from raybuffer.core.ring.limit import (
     batches_allowed,
     check_write_size,
     lacking,
@@ -27,18 +30,15 @@ from raybuffer.core.limit import (
     why_read_waits,
     why_write_waits,
 )
-from raybuffer.core.memory import private_memory
-from raybuffer.core.packed import Chunk
-from raybuffer.core.queue import open_ring
-from raybuffer.core.reads import Delivery, Fetch, fetch, fetched_view, with_slots
-from raybuffer.core.ring import Ring
-from raybuffer.core.selection import Part, Selection
+from raybuffer.core.ring.ring import Ring
+from raybuffer.core.rows.chunk import Chunk
+from raybuffer.core.rows.layout import Layout
+from raybuffer.core.samplers.queue import open_ring
 from raybuffer.core.spec import Queue, Spec, View, device_of, with_layout
 from raybuffer.core.stats import ShardStats, Stats
-from raybuffer.core.table import State
 from raybuffer.core.tensors import usable_device
 from raybuffer.core.verbs import Verbs
-from raybuffer.core.writer import CHUNK_ROWS, Writer
+from raybuffer.core.write.writer import CHUNK_ROWS, Writer
 
 
 class Buffer(Verbs):

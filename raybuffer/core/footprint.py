@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from raybuffer.core import checks
 from raybuffer.core.errors import ConfigError
-from raybuffer.core.layout import layout_of
-from raybuffer.core.machine import size_text
-from raybuffer.core.packed import aligned
-from raybuffer.core.ring import bookkeeping_bytes, slots_for
+from raybuffer.core.memory.machine import size_text
+from raybuffer.core.ring.ring import bookkeeping_bytes, slots_for
+from raybuffer.core.rows.chunk import aligned
+from raybuffer.core.rows.layout import layout_of
 from raybuffer.core.spec import Spec
 
 

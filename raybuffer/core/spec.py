@@ -8,7 +8,7 @@ from typing import Any
 from raybuffer.core import checks
 from raybuffer.core.errors import ConfigError, SchemaError
 from raybuffer.core.field import Key, Name, Schema, flatten, label, name_of, nest, under
-from raybuffer.core.layout import Layout, fields_to_json, schema_from_json
+from raybuffer.core.rows.layout import Layout, fields_to_json, schema_from_json
 
 MAX_CAPACITY = 2**40
 MAX_LENGTH = 65_536

@@ -12,18 +12,19 @@ from typing import Any, TypeVar
 import numpy as np
 
 from raybuffer.core import checks
-from raybuffer.core.batches import Batches
-from raybuffer.core.convert import to_ids, to_priorities
-from raybuffer.core.encode import encode
-from raybuffer.core.epochs import Epochs
 from raybuffer.core.errors import ConfigError, SchemaError
 from raybuffer.core.field import Schema
-from raybuffer.core.infer import infer_schema
-from raybuffer.core.layout import Layout, layout_of
-from raybuffer.core.limit import check_batch_size, check_write_size
-from raybuffer.core.packed import CUT, ENDED, Chunk
-from raybuffer.core.reads import MAX_BATCH, Delivery, Fetch
-from raybuffer.core.ring import check_max_bytes
+from raybuffer.core.read.batches import Batches
+from raybuffer.core.read.epochs import Epochs
+from raybuffer.core.read.requests import MAX_BATCH, Delivery, Fetch
+from raybuffer.core.ring.limit import check_batch_size, check_write_size
+from raybuffer.core.ring.ring import check_max_bytes
+from raybuffer.core.rows.checking import many_values
+from raybuffer.core.rows.chunk import CUT, ENDED, Chunk
+from raybuffer.core.rows.converting import to_ids, to_priorities
+from raybuffer.core.rows.encoding import encode
+from raybuffer.core.rows.inferring import infer_schema
+from raybuffer.core.rows.layout import Layout, layout_of
 from raybuffer.core.spec import (
     NStep,
     Prioritized,
@@ -35,8 +36,7 @@ from raybuffer.core.spec import (
     view_for_call,
     with_layout,
 )
-from raybuffer.core.validate import many_values
-from raybuffer.core.writer import MAX_STREAMS, Writer
+from raybuffer.core.write.writer import MAX_STREAMS, Writer
 
 Checked = TypeVar("Checked")
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 import raybuffer as rb
-from raybuffer.core.convert import is_group
 from raybuffer.core.field import ROLES, Key, nest
+from raybuffer.core.rows.converting import is_group
 
 Arrays = dict[Key, np.ndarray]
 

@@ -11,8 +11,8 @@ import numpy as np
 
 import raybuffer as rb
 from raybuffer.core.checks import shown
-from raybuffer.core.convert import cast, field_array, to_array
 from raybuffer.core.field import Key, flatten, nest
+from raybuffer.core.rows.converting import cast, field_array, to_array
 from raybuffer.integrations._common import needs_extra, open_buffer
 
 with needs_extra("gymnasium"):

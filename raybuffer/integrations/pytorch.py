@@ -16,7 +16,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 import raybuffer as rb
 from raybuffer.core import checks
-from raybuffer.core.convert import to_ids
+from raybuffer.core.rows.converting import to_ids
 from raybuffer.core.verbs import resolve
 from raybuffer.integrations._common import open_buffer
 

@@ -11,8 +11,8 @@ import torch
 
 import raybuffer as rb
 from raybuffer.core import checks
-from raybuffer.core.convert import refusal, to_array
 from raybuffer.core.field import Key, Name, flatten, is_bfloat16, label
+from raybuffer.core.rows.converting import refusal, to_array
 from raybuffer.core.verbs import resolve
 from raybuffer.integrations._common import needs_extra, open_buffer
 from raybuffer.integrations._steps import Arrays, StepWriter, observation_pairs, require_room

@@ -14,8 +14,8 @@ import torch
 
 import raybuffer as rb
 from raybuffer.core import checks
-from raybuffer.core.convert import cast, field_array, refusal
 from raybuffer.core.field import Key, flatten, label, nest
+from raybuffer.core.rows.converting import cast, field_array, refusal
 from raybuffer.core.verbs import resolve
 from raybuffer.integrations._common import needs_extra, open_buffer
 from raybuffer.integrations._steps import StepWriter, leaves

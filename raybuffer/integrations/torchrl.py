@@ -14,8 +14,8 @@ from tensordict import TensorDict, TensorDictBase
 
 import raybuffer as rb
 from raybuffer.core import checks
-from raybuffer.core.convert import field_array
 from raybuffer.core.field import ROLES, Key, flatten, label, nest
+from raybuffer.core.rows.converting import field_array
 from raybuffer.core.verbs import resolve
 from raybuffer.integrations._common import needs_extra, open_buffer
 from raybuffer.integrations._steps import Arrays, StepWriter, leaves

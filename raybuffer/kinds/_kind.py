@@ -77,7 +77,7 @@ class Kind:
         """
 
         def launch(spec: Spec) -> Any:
-            from raybuffer.service.launch import serve
+            from raybuffer.service.cluster.launch import serve
 
             if restore is not None and kwargs.get("seed") is None:
                 spec = _with_saved_seed(spec, restore)

@@ -4,8 +4,8 @@ import dataclasses
 import math
 from typing import Any
 
-from raybuffer.core.convert import field_array, is_group, is_tensor
 from raybuffer.core.field import MAX_DEPTH, Key, Schema, flatten, nest
+from raybuffer.core.rows.converting import field_array, is_group, is_tensor
 
 Step = Any  # a dict or a TensorDict of one row's fields
 Shapes = dict[str, Any] | None  # a schema with each Field's shape in its place

@@ -7,9 +7,9 @@ import torch
 
 from raybuffer.core import checks
 from raybuffer.core.batch import Batch
-from raybuffer.core.convert import cast, field_array, is_tensor, refusal
 from raybuffer.core.errors import ConfigError
 from raybuffer.core.field import Field
+from raybuffer.core.rows.converting import cast, field_array, is_tensor, refusal
 from raybuffer.core.spec import Spec, Uniform
 from raybuffer.core.verbs import resolve
 from raybuffer.kinds import _seeds

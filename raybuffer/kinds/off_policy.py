@@ -8,10 +8,10 @@ import numpy as np
 
 from raybuffer.core import checks
 from raybuffer.core.batch import Batch
-from raybuffer.core.convert import cast, field_array
 from raybuffer.core.errors import ConfigError
 from raybuffer.core.field import Field, flatten, nest
-from raybuffer.core.infer import schema_of
+from raybuffer.core.rows.converting import cast, field_array
+from raybuffer.core.rows.inferring import schema_of
 from raybuffer.core.spec import Spec
 from raybuffer.core.verbs import resolve
 from raybuffer.kinds._kind import Device, Kind, Storage

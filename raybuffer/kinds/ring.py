@@ -5,9 +5,9 @@ from typing import Any
 
 from raybuffer.core import checks
 from raybuffer.core.batch import Batch
-from raybuffer.core.convert import is_group
 from raybuffer.core.errors import SchemaError
 from raybuffer.core.field import MAX_DEPTH
+from raybuffer.core.rows.converting import is_group
 from raybuffer.core.spec import Spec
 from raybuffer.kinds._kind import Device, Kind, Storage
 

@@ -7,8 +7,8 @@ import torch
 
 from raybuffer.core import checks
 from raybuffer.core.batch import Batch
-from raybuffer.core.convert import cast, field_array, refusal
 from raybuffer.core.field import Field
+from raybuffer.core.rows.converting import cast, field_array, refusal
 from raybuffer.core.spec import Spec, Window
 from raybuffer.kinds import _seeds
 from raybuffer.kinds._kind import Device, Kind, Storage

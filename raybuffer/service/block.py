@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from raybuffer.core.assemble import assembler
 from raybuffer.core.batch import Batch
-from raybuffer.core.device import DeviceSource
 from raybuffer.core.errors import CheckpointError
-from raybuffer.core.limit import takes_distinct
-from raybuffer.core.selection import Part, Selection, detach
+from raybuffer.core.memory.device import DeviceSource
+from raybuffer.core.memory.storage import Source
+from raybuffer.core.read.assembling import assembler
+from raybuffer.core.read.selection import Part, Selection, detach
+from raybuffer.core.ring.limit import takes_distinct
 from raybuffer.core.spec import Spec
-from raybuffer.core.storage import Source
 from raybuffer.core.tensors import as_tensor
 from raybuffer.service.mapping import Mapping
 from raybuffer.service.wire import Share

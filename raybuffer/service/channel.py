@@ -11,10 +11,10 @@ import ray
 from ray.exceptions import RayActorError, RayTaskError
 
 from raybuffer.core.errors import Closed, Error
-from raybuffer.core.machine import size_text
+from raybuffer.core.memory.machine import size_text
 from raybuffer.service import ticker
-from raybuffer.service.inbox import REMIND_SECONDS
 from raybuffer.service.recipe import is_up
+from raybuffer.service.shard.inbox import REMIND_SECONDS
 from raybuffer.service.wait import Wait
 from raybuffer.service.wire import Ticket, seal
 

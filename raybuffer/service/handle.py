@@ -11,25 +11,25 @@ from ray import cloudpickle
 from typing_extensions import Self
 
 from raybuffer.core import checks
-from raybuffer.core.batches import Batches
 from raybuffer.core.errors import ConfigError, SchemaError
-from raybuffer.core.layout import Layout, layout_of
-from raybuffer.core.packed import Chunk
-from raybuffer.core.reads import Delivery, Fetch
+from raybuffer.core.read.batches import Batches
+from raybuffer.core.read.requests import Delivery, Fetch
+from raybuffer.core.rows.chunk import Chunk
+from raybuffer.core.rows.layout import Layout, layout_of
 from raybuffer.core.spec import Queue, Spec, View, check_room
 from raybuffer.core.tensors import parse_device, usable_device
 from raybuffer.core.verbs import Verbs
-from raybuffer.core.writer import Writer
+from raybuffer.core.write.writer import Writer
 from raybuffer.service.channel import result_of
+from raybuffer.service.cluster.teardown import tear_down
 from raybuffer.service.link import Link
 from raybuffer.service.options import Placement
 from raybuffer.service.reader import Reader
 from raybuffer.service.recipe import Recipe
 from raybuffer.service.sender import RemoteSink, Sender
+from raybuffer.service.shard.writing import Terms
 from raybuffer.service.shortcut import Shortcut, allows_shortcut
-from raybuffer.service.teardown import tear_down
 from raybuffer.service.wire import Arriving, Caller, Draw, Ticket, open_batch, reply, seal
-from raybuffer.service.writing import Terms
 
 
 class Handle(Verbs):

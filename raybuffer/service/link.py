@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from raybuffer.core.errors import Closed, DataLost
-from raybuffer.core.ids import shards_of
+from raybuffer.core.ring.ids import shards_of
 from raybuffer.service import ticker, wire
 from raybuffer.service.channel import SHUT_DOWN, Channel, ReadTickets, plain
 from raybuffer.service.recipe import is_through_client, is_up

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raybuffer.core.layout import layout_of
-from raybuffer.core.memory import carve
+from raybuffer.core.memory.pages import FileMap
+from raybuffer.core.memory.regions import carve
+from raybuffer.core.memory.storage import FLOOR_ID, TOKEN, Source, table_places
 from raybuffer.core.native import observe
-from raybuffer.core.packed import NO_BYTES
-from raybuffer.core.pages import FileMap
-from raybuffer.core.ring import Ring
+from raybuffer.core.ring.ring import Ring
+from raybuffer.core.rows.chunk import NO_BYTES
+from raybuffer.core.rows.layout import layout_of
 from raybuffer.core.spec import Spec
-from raybuffer.core.storage import FLOOR_ID, TOKEN, Source, table_places
 from raybuffer.service import notices
 from raybuffer.service.memory_files import OpenFile, Site, why_unavailable
 
@@ -83,7 +83,7 @@ class Mapping:
         if where.on_device is None:
             self.source = Source(layout, arrays["records"], arrays["refs"], NO_BYTES)
         else:
-            from raybuffer.core.device import DeviceSource
+            from raybuffer.core.memory.device import DeviceSource
             from raybuffer.service import cuda_ipc
 
             records, blobs = (cuda_ipc.attach(each, device) for each in where.on_device)

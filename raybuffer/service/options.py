@@ -6,7 +6,7 @@ from typing import Any
 
 from raybuffer.core import checks
 from raybuffer.core.errors import ConfigError
-from raybuffer.core.ids import MAX_SHARDS
+from raybuffer.core.ring.ids import MAX_SHARDS
 
 STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 

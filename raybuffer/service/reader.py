@@ -17,15 +17,15 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from raybuffer.core.batch import Batch
-from raybuffer.core.batches import Batches
 from raybuffer.core.errors import Closed, DataLost, NotReady
+from raybuffer.core.read.batches import Batches
 from raybuffer.core.spec import Prioritized, Queue, device_of
 from raybuffer.service import ticker
 from raybuffer.service.block import Block
 from raybuffer.service.channel import WHY_SILENT, result_of
-from raybuffer.service.leases import RENEW_SECONDS
 from raybuffer.service.mapping import Mapping, map_or_explain, may_map
 from raybuffer.service.recipe import is_up
+from raybuffer.service.shard.leases import RENEW_SECONDS
 from raybuffer.service.wait import ASK_SECONDS, Wait
 from raybuffer.service.wire import Caller, Draw, Share
 

@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 
 from raybuffer.core.errors import NotReady
-from raybuffer.core.packed import CUT, ENDED, Chunk
-from raybuffer.core.router import Router
+from raybuffer.core.rows.chunk import CUT, ENDED, Chunk
 from raybuffer.core.spec import Queue, Spec, crosses_episodes
-from raybuffer.core.writer import CHUNK_ROWS, Writer
+from raybuffer.core.write.router import Router
+from raybuffer.core.write.writer import CHUNK_ROWS, Writer
 from raybuffer.service import ticker
 from raybuffer.service.channel import Channel, result_of
-from raybuffer.service.leases import RENEW_SECONDS, needs_cuts
 from raybuffer.service.link import Link
 from raybuffer.service.recipe import is_up
+from raybuffer.service.shard.leases import RENEW_SECONDS, needs_cuts
+from raybuffer.service.shard.writing import Terms
 from raybuffer.service.wait import ASK_SECONDS, Wait
 from raybuffer.service.wire import Ticket, send_chunk
-from raybuffer.service.writing import Terms
 
 WRITER_BYTES = 8 << 20  # unacknowledged, beyond which `add` waits
 WRITER_CHUNKS = 16

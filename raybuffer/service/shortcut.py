@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from raybuffer.core.layout import layout_of
+from raybuffer.core.memory.storage import BEAT, FLOOR_POSITION, HEAD, TAIL
 from raybuffer.core.native import generator, observe, publish
-from raybuffer.core.ring import Ring
-from raybuffer.core.selection import Selection
+from raybuffer.core.read.selection import Selection
+from raybuffer.core.ring.ring import Ring
+from raybuffer.core.rows.layout import layout_of
+from raybuffer.core.samplers.uniform import draw_uniform
 from raybuffer.core.spec import Rows, Spec, Uniform, device_of
-from raybuffer.core.storage import BEAT, FLOOR_POSITION, HEAD, TAIL
-from raybuffer.core.uniform import draw_uniform
 from raybuffer.service.mapping import EVERYTHING, Mapping, map_or_explain, may_map
 from raybuffer.service.wire import Share
 

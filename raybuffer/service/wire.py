@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raybuffer.core.field import dtype_named
-from raybuffer.core.layout import layout_from
-from raybuffer.core.packed import Chunk, Packed
-from raybuffer.core.reads import Delivery
-from raybuffer.core.selection import Part, Selection
+from raybuffer.core.memory.storage import Source
+from raybuffer.core.read.requests import Delivery
+from raybuffer.core.read.selection import Part, Selection
+from raybuffer.core.rows.chunk import Chunk, Packed
+from raybuffer.core.rows.layout import layout_from
 from raybuffer.core.spec import View
-from raybuffer.core.storage import Source
 
 _SMALL_BYTES = 1 << 17
 
@@ -91,7 +91,7 @@ def reply(value: Any, shares: list[Share]) -> Any:
 
 
 def open_batch(view: View, shares: list[Share], delivery: Delivery, evicted: int) -> Any:
-    from raybuffer.core.assemble import deliver
+    from raybuffer.core.read.assembling import deliver
 
     if delivery.finish is not None:
         delivery = delivery._replace(finish=pickle.loads(delivery.finish))

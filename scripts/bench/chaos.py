@@ -29,8 +29,8 @@ import psutil
 import ray
 
 import raybuffer as rb
-from raybuffer.core.ids import shards_of
-from raybuffer.service import private_ray
+from raybuffer.core.ring.ids import shards_of
+from raybuffer.service.cluster import private_ray
 from raybuffer.service.recipe import find_actor
 
 NAME = "chaos"
@@ -201,7 +201,9 @@ class Chaos:
         # A write that dies with its writer may have evicted rows without taking their place.
         self.ledger = Ledger(options.shards, SHARD_ROWS - BURST * BURSTS_IN_FLIGHT)
         self.context = multiprocessing.get_context("forkserver")
-        self.context.set_forkserver_preload(["raybuffer.service.launch"])  # torch is slow to load
+        self.context.set_forkserver_preload(
+            ["raybuffer.service.cluster.launch"]
+        )  # torch is slow to load
         self.signals = self.context.RawArray("q", 2)
         self.everyone, self.kills, self.recoveries = [], Counter(), []
         self.memory = defaultdict(list)

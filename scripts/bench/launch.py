@@ -13,7 +13,7 @@ from pathlib import Path
 
 from timing import ONE_THREAD
 
-from raybuffer.service.private_ray import quiet_environment
+from raybuffer.service.cluster.private_ray import quiet_environment
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]

@@ -20,7 +20,7 @@ from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 
 import raybuffer as rb
-from raybuffer.service import private_ray
+from raybuffer.service.cluster import private_ray
 
 OURS = "raybuffer.integrations.rllib.EpisodeReplayBuffer"
 UNIFORM = {"capacity": 50_000}

@@ -99,7 +99,7 @@ def reseeded(kind, *args, **kwargs):
 def main(library, way):
     build, kind = LIBRARIES[library]
     if way == "served":
-        from raybuffer.service import private_ray
+        from raybuffer.service.cluster import private_ray
 
         private_ray.start(num_cpus=1)  # never a cluster that happens to be running
     classes = {

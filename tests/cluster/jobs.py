@@ -11,7 +11,7 @@ from pathlib import Path
 
 import cloudpickle
 
-from raybuffer.service.private_ray import quiet_environment
+from raybuffer.service.cluster.private_ray import quiet_environment
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 280  # seconds

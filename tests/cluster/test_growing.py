@@ -6,7 +6,7 @@ import pytest
 import ray
 
 import raybuffer as rb
-from raybuffer.service.placement import reserve
+from raybuffer.service.cluster.placement import reserve
 from tests.cluster import nodes as running
 from tests.cluster.nodes import cluster_of, eventually, homes_of, live_groups, nodes_of
 

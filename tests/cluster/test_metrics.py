@@ -13,7 +13,7 @@ import ray
 from prometheus_client.parser import text_string_to_metric_families
 
 import raybuffer as rb
-from raybuffer.service.metrics import COUNTERS, GAUGES
+from raybuffer.service.shard.metrics import COUNTERS, GAUGES
 from tests.cluster.jobs import ROOT
 from tests.cluster.nodes import eventually
 

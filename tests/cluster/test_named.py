@@ -9,7 +9,7 @@ import pytest
 import ray
 
 import raybuffer as rb
-from raybuffer.service.launch import names
+from raybuffer.service.cluster.launch import names
 from tests.cluster.nodes import eventually
 from tests.faults.kills import keeper_of
 

@@ -8,7 +8,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import raybuffer as rb
-from raybuffer.service.placement import reserve
+from raybuffer.service.cluster.placement import reserve
 from tests.cluster.nodes import cluster_of, eventually, homes_of, live_groups, nodes_of
 
 SPEC = rb.Spec(100)

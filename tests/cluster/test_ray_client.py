@@ -7,7 +7,7 @@ import pytest
 import ray
 
 import raybuffer as rb
-from raybuffer.service.launch import names
+from raybuffer.service.cluster.launch import names
 from tests.cluster.jobs import Job
 from tests.cluster.nodes import cluster_of, eventually, is_all_free
 from tests.faults.kills import kill, with_memory

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import raybuffer as rb
-from raybuffer.core import machine, memory
+from raybuffer.core.memory import machine
+from raybuffer.core.memory import regions as memory
 
 GIB = 1 << 30
 NO_LIMIT = "9223372036854771712"

@@ -8,7 +8,7 @@ import numpy as np
 import ray
 
 import raybuffer as rb
-from raybuffer.service import inbox, leases
+from raybuffer.service.shard import inbox, leases
 from tests.faults.kills import eventually, inside, kill, process_of, shard_of
 from tests.faults.rows import get, held, numbers, rows, schema
 

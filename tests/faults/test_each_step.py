@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 import raybuffer as rb
-from raybuffer.core.queue import QueueRing
-from raybuffer.core.reads import Delivery, Fetch
-from raybuffer.core.storage import FLOOR_ID
-from raybuffer.service import durable, journal
+from raybuffer.core.memory.storage import FLOOR_ID
+from raybuffer.core.read.requests import Delivery, Fetch
+from raybuffer.core.samplers.queue import QueueRing
 from raybuffer.service.recipe import Recipe
-from raybuffer.service.shard import Shard
+from raybuffer.service.shard import durable, journal
+from raybuffer.service.shard.actor import Shard
+from raybuffer.service.shard.writing import Terms
 from raybuffer.service.wire import Caller, Draw, Ticket, seal, send_chunk
-from raybuffer.service.writing import Terms
 from tests.faults.images import Host, every_image
 from tests.faults.rows import rows, schema
 

@@ -10,7 +10,7 @@ import ray
 from ray.experimental import internal_kv
 
 import raybuffer as rb
-from raybuffer.service.launch import stop
+from raybuffer.service.cluster.launch import stop
 from raybuffer.service.recipe import NAMESPACE
 from tests.cluster import nodes
 from tests.cluster.nodes import cluster_of, is_all_free

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import raybuffer as rb
-from raybuffer.service import peers, reader
+from raybuffer.service import reader
+from raybuffer.service.shard import peers
 from tests.faults.kills import (
     eventually,
     inside,

@@ -9,7 +9,7 @@ import pytest
 import ray
 
 import raybuffer as rb
-from raybuffer.core.ids import shards_of
+from raybuffer.core.ring.ids import shards_of
 from tests.cluster import nodes
 from tests.cluster.jobs import environment
 from tests.faults.kills import eventually, is_gone, kill, restarts, with_memory

@@ -10,7 +10,7 @@ import ray
 from ray._private.utils import get_used_memory
 
 import raybuffer as rb
-from raybuffer.core.machine import room_for_rows
+from raybuffer.core.memory.machine import room_for_rows
 from tests.cluster.nodes import cluster_of
 from tests.faults.kills import eventually, is_gone, keeper_of, kill, process_of, shard_of
 from tests.faults.rows import PATIENCE, get, held, rows, schema

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import raybuffer as rb
-from raybuffer.service import config as config_module
+from raybuffer.config import loading as config_module
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 FULL = """\

@@ -11,9 +11,10 @@ import pytest
 import ray
 
 import raybuffer as rb
-from raybuffer.service import launch, mapping, memory_files
+from raybuffer.service import mapping, memory_files
+from raybuffer.service.cluster import launch
 from raybuffer.service.memory_files import OpenFile, Site
-from raybuffer.service.shard import Shard
+from raybuffer.service.shard.actor import Shard
 from tests.cluster.nodes import cluster_of
 from tests.faults.kills import eventually, inside, keeper_of, kill, process_of, shard_of
 from tests.faults.rows import get, held, numbers, rows, schema

@@ -6,12 +6,12 @@ from raybuffer.core.checkpoint.manifest import MANIFEST, Manifest
 from raybuffer.core.checkpoint.segments import read_chunks
 from raybuffer.core.errors import CheckpointError, ConfigError, StorageFull
 from raybuffer.core.field import flatten, label
-from raybuffer.core.ids import MAX_ERAS, SHARD_SHIFT, era_of, first_id
-from raybuffer.core.memory import Memory
-from raybuffer.core.queue import open_ring
-from raybuffer.core.ring import Ring
-from raybuffer.core.router import Router
+from raybuffer.core.memory.regions import Memory
+from raybuffer.core.ring.ids import MAX_ERAS, SHARD_SHIFT, era_of, first_id
+from raybuffer.core.ring.ring import Ring
+from raybuffer.core.samplers.queue import open_ring
 from raybuffer.core.spec import Queue, Spec, share
+from raybuffer.core.write.router import Router
 
 
 def spec_for(manifest: Manifest, spec: Spec) -> Spec:

@@ -13,7 +13,7 @@ import pydantic
 
 from raybuffer.core import checks
 from raybuffer.core.errors import CheckpointError, Error
-from raybuffer.core.ids import MAX_SHARDS
+from raybuffer.core.ring.ids import MAX_SHARDS
 from raybuffer.core.spec import Spec, spec_from_json
 
 FORMAT = "raybuffer-checkpoint"

@@ -29,7 +29,7 @@ from raybuffer.core.checkpoint.manifest import (
     seal,
 )
 from raybuffer.core.errors import CheckpointError
-from raybuffer.core.ring import Ring
+from raybuffer.core.ring.ring import Ring
 from raybuffer.core.spec import Queue, Spec, spec_to_json
 
 SEGMENT_BYTES = 8 << 20

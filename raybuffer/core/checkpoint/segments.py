@@ -11,9 +11,9 @@ import safetensors.numpy
 from raybuffer.core.checkpoint.manifest import MANIFEST, File, Manifest, read_file
 from raybuffer.core.errors import CheckpointError
 from raybuffer.core.field import MAX_FIELD_BYTES
-from raybuffer.core.ids import SHARD_SHIFT
-from raybuffer.core.layout import Layout
-from raybuffer.core.packed import Chunk, Packed, distinct_blobs
+from raybuffer.core.ring.ids import SHARD_SHIFT
+from raybuffer.core.rows.chunk import Chunk, Packed, distinct_blobs
+from raybuffer.core.rows.layout import Layout
 
 _LZ4_MOST_GROWTH = 255
 

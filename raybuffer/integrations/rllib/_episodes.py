@@ -15,7 +15,7 @@ from ray.rllib.utils.spaces.space_utils import batch, unbatch
 import raybuffer as rb
 from raybuffer.core.checks import shown
 from raybuffer.core.field import flatten, nest
-from raybuffer.core.infer import infer_schema
+from raybuffer.core.rows.inferring import infer_schema
 from raybuffer.core.verbs import resolve
 
 # An episode that its runner abandoned never says so. Past this many, the stalest is forgotten.

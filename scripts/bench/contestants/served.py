@@ -9,7 +9,7 @@ from workloads import Operation
 
 import raybuffer as rb
 from contestants import local
-from raybuffer.service import private_ray
+from raybuffer.service.cluster import private_ray
 
 
 @ray.remote(num_cpus=0)

@@ -1,0 +1,119 @@
+"""Where a ring's bytes are: a table of slots, and an arena for the parts that are not inline."""
+
+from typing import Any
+
+import numpy as np
+
+from raybuffer.core.memory.machine import room_for_rows
+from raybuffer.core.memory.regions import Memory, carve, lay_out
+from raybuffer.core.rows.chunk import NO_BYTES, Packed, compact
+from raybuffer.core.rows.copying import copy_blobs
+from raybuffer.core.rows.layout import Column, Layout, inline_view
+from raybuffer.core.spec import Prioritized, Queue, Spec, device_of
+
+# The header's words. A floor is published before any row below it is overwritten.
+TOKEN, FLOOR_ID, FLOOR_POSITION, HEAD, TAIL, BEAT = range(6)
+
+
+def table_places(spec: Spec, layout: Layout, slots: int) -> tuple[dict[str, Any], int]:
+    """The arrays that define a ring's rows. Everything else about them can be worked out again."""
+    weighted, queued = isinstance(spec.sampler, Prioritized), isinstance(spec.sampler, Queue)
+    return lay_out(
+        [
+            ("header", (6,), np.int64),
+            ("records", (0 if device_of(spec.storage) else slots, layout.row_bytes), np.uint8),
+            ("refs", (slots, layout.references, 2), np.int64),
+            ("ids", (slots,), np.int64),
+            ("streams", (slots,), np.int64),
+            ("flags", (slots,), np.uint8),
+            ("priorities", (-(-slots // 8) * 8 * weighted,), np.float64),
+            ("taken", (slots * queued,), np.int64),  # by which read of the queue, or 0
+            ("spent", (slots * bool(layout.outside),), np.int64),  # arena bytes of earlier rows
+        ]
+    )
+
+
+class Source:
+    """Rows in host memory that can be read: a ring's own, a mapping of them, or a packed copy."""
+
+    device: Any = None
+
+    def __init__(self, layout: Layout, records: Any, refs: np.ndarray, blobs: Any) -> None:
+        self.layout, self.records, self.refs, self.blobs = layout, records, refs, blobs
+
+    def column(self, column: Column, rows: np.ndarray) -> np.ndarray:
+        """An inline field of these rows, on the host."""
+        return inline_view(self.records, column)[rows]
+
+    def host_records(self, rows: np.ndarray) -> np.ndarray:
+        return self.records.take(rows, axis=0)
+
+    def host_blobs(self, refs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A host copy of the blobs that these references name, and the references into it."""
+        return compact(refs, self.blobs)
+
+    def comparable_blobs(self, refs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Like `host_blobs`, but without a copy where none is needed."""
+        return refs, self.blobs
+
+    def settle(self) -> None:
+        """Returns once every copy to or from these rows has ended."""
+
+    def pack(self, rows: np.ndarray) -> Packed:
+        return Packed(self.host_records(rows), *self.host_blobs(self.refs[rows]))
+
+
+class Storage(Source):
+    """A ring's rows in host memory."""
+
+    def __init__(self, spec: Spec, layout: Layout, slots: int, memory: Memory) -> None:
+        places, nbytes = table_places(spec, layout, slots)
+        self.table = memory("table", nbytes, 0)
+        self.arrays = carve(self.table.array, places)
+        self.arena = None
+        if layout.outside and not device_of(spec.storage):
+            unshared = 2 * slots * sum(column.nbytes for column in layout.outside)
+            self.arena = memory(
+                "arena", 1, min(max(unshared, 1 << 24), room_for_rows().nbytes // 2)
+            )
+        blobs = NO_BYTES if self.arena is None else self.arena.array
+        super().__init__(layout, self.arrays["records"], self.arrays["refs"], blobs)
+        self._records_at = places["records"][2]
+        self._views = layout.views(self.records)
+
+    def write_records(self, slot: int, records: Any, start: int, stop: int) -> None:
+        """Copies records[start:stop], packed or as a list of columns, to the slots from `slot`."""
+        end, width = slot + stop - start, self.layout.row_bytes
+        self.table.will_write(self._records_at + slot * width, self._records_at + end * width)
+        if isinstance(records, list):
+            for view, column in zip(self._views, records, strict=True):
+                view[slot:end] = column[start:stop]
+        else:
+            self.records[slot:end] = records[start:stop]
+
+    def grow_arena(self, nbytes: int) -> None:
+        assert self.arena is not None
+        self.arena.grow(nbytes)
+        self.blobs = self.arena.array
+
+    def write_blobs(
+        self, source: np.ndarray, offsets: np.ndarray, sizes: np.ndarray, starts: np.ndarray
+    ) -> None:
+        if len(starts) and self.arena is not None:
+            self.arena.will_write(int(starts[0]), int(starts[-1] + sizes[-1]))
+        copy_blobs(source, offsets, sizes, self.blobs, starts)
+
+    def erase(self) -> None:
+        for region in (self.table, self.arena):
+            if region is not None:
+                region.erase()
+
+
+def open_storage(spec: Spec, layout: Layout, slots: int, memory: Memory) -> Storage:
+    if device_of(spec.storage) is None:
+        return Storage(spec, layout, slots, memory)
+    from raybuffer.core.memory.device import (
+        DeviceStorage,  # only these shards pay for importing torch
+    )
+
+    return DeviceStorage(spec, layout, slots, memory)

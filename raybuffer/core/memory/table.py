@@ -1,0 +1,267 @@
+"""A ring's rows as they lie in storage: writing them, finding them and copying them out."""
+
+import bisect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raybuffer.core.memory.arena import Arena
+from raybuffer.core.memory.storage import FLOOR_ID, FLOOR_POSITION, Storage
+from raybuffer.core.native import kernel, publish
+from raybuffer.core.rows.chunk import CUT, Blobs, Chunk, aligned, distinct_blobs, end_to_end
+from raybuffer.core.rows.copying import same_bytes
+
+Array = np.ndarray
+
+
+@dataclass(slots=True)
+class State:
+    """The counts that, with the storage, define a ring.
+
+    Positions count up for ever. The row at a position lies in slot `position % slots`, is alive
+    while `tail <= position < head`, and is never edited.
+    """
+
+    next_id: int
+    head: int = 0
+    tail: int = 0
+    written: int = 0  # rows since the last clear
+    stored: int = 0
+    sampled: int = 0
+    made: int = 0  # samples made drawable since the last clear
+    drawn: int = 0  # and samples drawn since then
+    stale_updates: int = 0
+    rejected_writes: int = 0
+    takes: int = 0  # reads of a queue
+    spent: int = 0  # bytes ever put in the arena
+
+
+class Arrivals(NamedTuple):
+    """A chunk's blobs, and for each its offset in the arena if it is already there, or -1."""
+
+    blobs: Blobs
+    homes: Array
+    costs: Array  # the new bytes that each row brings
+
+
+class Table:
+    def __init__(self, storage: Storage, state: State) -> None:
+        self.storage, self.state = storage, state
+        self.header, self.ids = storage.arrays["header"], storage.arrays["ids"]
+        self.streams, self.flags = storage.arrays["streams"], storage.arrays["flags"]
+        self.priorities, self.taken = storage.arrays["priorities"], storage.arrays["taken"]
+        self.spent = storage.arrays["spent"]
+        self.slots = len(self.ids)
+        self.arena = Arena()
+        # Told the position below which rows are about to be overwritten.
+        self.before_overwrite: Callable[[int], None] | None = None
+
+    def slots_of(self, start: int, stop: int) -> Array:
+        first = start % self.slots
+        slots = np.arange(first, first + stop - start, dtype=np.int64)
+        slots[self.slots - first :] -= self.slots
+        return slots.astype(np.int32)
+
+    def live_slots(self) -> Array:
+        return self.slots_of(self.state.tail, self.state.head)
+
+    def positions_of(self, slots: Array) -> Array:
+        return (slots.astype(np.int64) - self.state.tail) % self.slots + self.state.tail
+
+    def id_offset(self) -> int | None:
+        """What a live row's id exceeds its position by, if that is the same for all of them."""
+        state = self.state
+        offset = state.next_id - state.head
+        return offset if self.ids.item(state.tail % self.slots) == state.tail + offset else None
+
+    def ids_of(self, slots: Array) -> Array:
+        offset = self.id_offset()
+        if offset is None:
+            return self.ids[slots]
+        ids = np.empty(len(slots), np.int64)  # worked out, which spares a cache miss for each
+        _count_ids(slots, self.state.tail, self.slots, offset, ids)
+        return ids
+
+    def locate(self, ids: Array) -> Array:
+        """The slot of each id, or -1 where no live row has it."""
+        slots = np.empty(len(ids), np.int32)
+        _locate(self.ids, self.state.tail, self.state.head, ids, slots)
+        return slots
+
+    def arena_bytes(self, tail: int) -> int:
+        """The arena bytes that the rows from `tail` on brought."""
+        if not len(self.spent) or tail >= self.state.head:
+            return 0
+        return self.state.spent - self.spent.item(tail % self.slots)
+
+    def tail_within(self, tail: int, row_bytes: int, budget: int) -> int:
+        """The first position from `tail` on whose rows together take no more than the budget."""
+        head = self.state.head
+
+        def fits(position: int) -> bool:
+            return (head - position) * row_bytes + self.arena_bytes(position) <= budget
+
+        return tail + bisect.bisect_left(range(tail, head), True, key=fits)
+
+    def arrivals(self, chunk: Chunk, last: Array) -> Arrivals | None:
+        """Compares a chunk's parts with those of the rows that its streams wrote last."""
+        if not chunk.layout.outside:
+            return None
+        blobs = distinct_blobs(chunk.rows.refs)
+        homes = np.full(len(blobs.sizes), -1)
+        if chunk.layout.shares_parts and last.max(initial=-1) >= 0:
+            held = self.storage.refs[last % self.slots]
+            held[last < 0] = 0
+            theirs = (held, *self.storage.comparable_blobs(held))
+            mine = chunk.rows.refs, chunk.rows.blobs, chunk.lanes, blobs.offsets
+            _find_repeats(*mine, *theirs, chunk.layout.twins, homes)
+        rows = blobs.first // chunk.layout.references
+        costs = np.bincount(rows, aligned(blobs.sizes) * (homes < 0), len(chunk))
+        return Arrivals(blobs, homes, costs.astype(np.int64))
+
+    def write(self, chunk: Chunk, last: Array, arrivals: Arrivals | None, tail: int) -> Array:
+        """Writes rows at the head, over any before `tail`. Gives their predecessors' positions.
+
+        `last` is the position of each stream's last row, and is brought up to date. The caller
+        moves the head and the tail. Running out of room raises before anything is overwritten.
+        """
+        head, rows = self.state.head, len(chunk)
+        ids = (
+            np.arange(self.state.next_id, self.state.next_id + rows)
+            if chunk.ids is None
+            else chunk.ids
+        )
+        if arrivals is None:
+            self.raise_floor(tail)
+        else:
+            self._write_parts(chunk, arrivals, tail)
+        first = self.write_records(chunk.rows.records, rows)
+        _label(self.ids, self.streams, self.flags, first, ids, chunk.keys, chunk.lanes, chunk.flags)
+        return predecessors(chunk.lanes, chunk.flags, last, head, tail)
+
+    def write_records(self, records: Any, rows: int) -> int:
+        """Copies them to the head, around the end of the table if need be. Gives the first slot."""
+        first = self.state.head % self.slots
+        fitting = min(rows, self.slots - first)
+        self.storage.write_records(first, records, 0, fitting)
+        if fitting < rows:
+            self.storage.write_records(0, records, fitting, rows)
+        return first
+
+    def _write_parts(self, chunk: Chunk, arrivals: Arrivals, tail: int) -> None:
+        blobs, homes, costs = arrivals
+        state, new = self.state, homes < 0
+        positions = np.arange(state.head, state.head + len(chunk))
+        if not new.all():  # their owners may be evicted by this very write
+            kept = np.stack([homes[~new], blobs.sizes[~new]], axis=1)
+            self.arena.pin(kept[None], positions[:1])
+        starts, total = end_to_end(blobs.sizes[new])
+        start = self.arena.find(total, tail)
+        self.storage.grow_arena(self.arena.size_for(start + total))
+        self.arena.claim(start + total)
+        self.raise_floor(tail)
+        homes[new] = starts + start
+        self.storage.write_blobs(chunk.rows.blobs, blobs.offsets[new], blobs.sizes[new], homes[new])
+        refs, slots = blobs.moved(chunk.rows.refs, homes), positions % self.slots
+        self.arena.pin(refs, positions)
+        self.storage.refs[slots] = refs
+        self.spent[slots] = state.spent + np.cumsum(costs) - costs
+        state.spent += total
+
+    def raise_floor(self, tail: int) -> None:
+        """Tells readers, and a later recovery, that the rows before `tail` are gone."""
+        if tail <= self.header.item(FLOOR_POSITION):
+            return
+        if self.before_overwrite is not None:
+            self.before_overwrite(tail)
+        is_empty = tail >= self.state.head
+        floor_id = self.state.next_id if is_empty else self.ids.item(tail % self.slots)
+        publish(self.header, FLOOR_ID, floor_id)
+        publish(self.header, FLOOR_POSITION, tail)  # second, or a repeat could skip the id
+
+    def export(self, slots: Array, flags: Array, priorities: Array | None) -> Chunk:
+        """A copy of these rows that another ring can take, ids and all."""
+        keys, lanes = np.unique(self.streams[slots], return_inverse=True)
+        packed, ids = self.storage.pack(slots), self.ids[slots]
+        layout = self.storage.layout
+        return Chunk(layout, packed, flags, keys, lanes.astype(np.int32), priorities, ids=ids)
+
+
+@kernel
+def _label(
+    ids: Array,
+    streams: Array,
+    flags: Array,
+    first: int,
+    new_ids: Array,
+    keys: Array,
+    lanes: Array,
+    new_flags: Array,
+) -> None:
+    slot = first
+    for row in range(len(lanes)):
+        ids[slot], streams[slot], flags[slot] = new_ids[row], keys[lanes[row]], new_flags[row]
+        slot = 0 if slot + 1 == len(ids) else slot + 1
+
+
+@kernel
+def predecessors(lanes: Array, flags: Array, last: Array, head: int, tail: int) -> Array:
+    """For each row, the position of the live row that it follows, or -1."""
+    previous = np.empty(len(lanes), np.int64)
+    for row in range(len(lanes)):
+        previous[row] = last[lanes[row]] if last[lanes[row]] >= tail else -1
+        last[lanes[row]] = -1 if flags[row] & CUT else head + row
+    return previous
+
+
+@kernel
+def _count_ids(slots: Array, tail: int, size: int, offset: int, ids: Array) -> None:
+    first = tail % size
+    for index in range(len(slots)):
+        ids[index] = tail + offset + slots[index] - first + (size if slots[index] < first else 0)
+
+
+@kernel
+def _locate(held: Array, tail: int, head: int, ids: Array, slots: Array) -> None:
+    oldest, newest = held[tail % len(held)], held[(head - 1) % len(held)]
+    for index in range(len(ids)):
+        slots[index] = -1
+        if head == tail or not oldest <= ids[index] <= newest:
+            continue
+        # Ids rise with position, usually by one, and then these bounds already meet.
+        low = max(tail, head - 1 - (newest - ids[index]))
+        high = min(head - 1, tail + (ids[index] - oldest))
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (
+                (middle + 1, high) if held[middle % len(held)] < ids[index] else (low, middle)
+            )
+        if newest - oldest == head - 1 - tail or held[low % len(held)] == ids[index]:
+            slots[index] = low % len(held)
+
+
+@kernel
+def _find_repeats(
+    refs: Array,
+    blobs: Array,
+    lanes: Array,
+    offsets: Array,
+    held: Array,
+    readable: Array,
+    held_blobs: Array,
+    twins: Array,
+    homes: Array,
+) -> None:
+    seen = np.zeros(len(held), np.bool_)
+    for row in range(len(refs)):
+        lane = lanes[row]
+        if seen[lane]:
+            continue
+        seen[lane] = True
+        for part, earlier, _ in twins:
+            if earlier < 0 or refs[row, part, 1] == 0:
+                continue
+            if same_bytes(blobs, refs[row, part], held_blobs, readable[lane, earlier]):
+                homes[np.searchsorted(offsets, refs[row, part, 0])] = held[lane, earlier, 0]

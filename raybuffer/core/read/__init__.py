@@ -1,0 +1,1 @@
+"""From chosen samples to batches."""

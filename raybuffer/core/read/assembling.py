@@ -1,0 +1,200 @@
+"""Copying selected samples into a Batch, from one source or several."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from raybuffer.core.batch import Batch
+from raybuffer.core.field import Key, Name, is_bfloat16, label
+from raybuffer.core.memory.device import DeviceSource
+from raybuffer.core.read.requests import Delivery
+from raybuffer.core.read.selection import Part, n_step_columns
+from raybuffer.core.read.varying import owned, padded, varying_values
+from raybuffer.core.rows.compression import EXPANDER, damaged
+from raybuffer.core.rows.copying import IN_ORDER, gather_inline, gather_parts
+from raybuffer.core.rows.layout import Column, Layout
+from raybuffer.core.spec import NStep, View, Window, span
+from raybuffer.core.tensors import as_tensor, moved
+
+_from_numpy = torch.from_numpy
+
+
+class Assembler:
+    """Makes batches of one size and form. What does not change between them is worked out once."""
+
+    def __init__(self, layout: Layout, view: View, n: int, fields: tuple[Name, ...] | None) -> None:
+        self._view, self._n = view, n
+        self._shape = torch.Size((n, view.length) if isinstance(view, Window) else (n,))
+        self._columns = layout.columns if fields is None else layout.select(fields)
+        self._sums, self._lasts = (
+            n_step_columns(layout, view) if isinstance(view, NStep) else ([], [])
+        )
+        fixed = [c for c in self._columns if not c.axes and c not in self._sums]
+        self._varying = [column for column in self._columns if column.axes]
+        self._is_plain = len(fixed) == len(self._columns)
+
+        # All fixed fields lie in one allocation, and one call of a kernel fills many of them.
+        starts, self._nbytes = {}, 0
+        for column in fixed:
+            starts[column] = self._nbytes
+            self._nbytes += -(-self._shape.numel() * column.nbytes // 64) * 64
+        self._starts = starts
+        self._outputs = [
+            (
+                c.key,
+                (*self._shape, *c.shape),
+                np.dtype(np.int16) if is_bfloat16(c.dtype) else c.dtype,
+                at,
+            )
+            for c, at in starts.items()
+        ]
+        self._bfloats = [column.key for column in fixed if is_bfloat16(column.dtype)]
+        self._passes: list[Any] = [
+            (from_last, *_kernel_tables(group, starts))
+            for from_last in (False, True)
+            if (group := [column for column in fixed if (column in self._lasts) == from_last])
+        ]
+
+    def __call__(self, parts: Sequence[Part], beta: float) -> Batch:
+        device = parts[0].source.device
+        fields = self._from_host(parts) if device is None else self._from_device(parts)
+        if len(parts) == 1 and parts[0].places is None:
+            ids, probabilities = parts[0].selection.ids.copy(), parts[0].selection.probabilities
+        else:
+            ids, probabilities = self._joined(parts, "ids"), parts[0].selection.probabilities
+            if any(type(part.selection.probabilities) is not float for part in parts):
+                probabilities = self._joined(parts, "probabilities")
+        if device is None:
+            batch = Batch(fields, self._shape, ids, probabilities, beta)
+        else:
+            batch = Batch(fields, self._shape, ids, probabilities, beta, device)
+        if not self._is_plain:
+            self._add_sums_and_varying(batch, parts)
+        if isinstance(self._view, NStep):
+            batch.discounts = batch._placed(self._joined(parts, "discounts"))
+            batch._steps = _from_numpy(self._joined(parts, "steps"))
+        elif isinstance(self._view, Window) and self._view.pad:
+            batch.mask = batch._placed(self._joined(parts, "rows") >= 0)
+        if parts[0].selection.slots is not None:
+            batch._slots = _from_numpy(self._joined(parts, "slots"))
+        return batch
+
+    def _from_host(self, parts: Sequence[Part]) -> dict[Key, Any]:
+        out = np.empty(self._nbytes, np.uint8)
+        for source, selection, places in parts:
+            places = IN_ORDER if places is None else places
+            for from_last, inline, outside in self._passes:
+                rows = (
+                    selection.lasts if from_last and selection.lasts is not None else selection.rows
+                )
+                if inline is not None:
+                    gather_inline(source.records, rows, places, inline, out)
+                if outside is not None and not gather_parts(
+                    source.refs, source.blobs, rows, places, outside, out, EXPANDER
+                ):
+                    raise damaged()
+        fields = {
+            key: _from_numpy(np.ndarray(shape, dtype, out, at))
+            for key, shape, dtype, at in self._outputs
+        }
+        for key in self._bfloats:
+            fields[key] = fields[key].view(torch.bfloat16)
+        return fields
+
+    def _from_device(self, parts: Sequence[Part]) -> dict[Key, Any]:
+        pieces: dict[Column, list[torch.Tensor]] = {column: [] for column in self._starts}
+        for part in parts:
+            source = part.source
+            assert isinstance(source, DeviceSource)
+            indices: dict[int, torch.Tensor] = {}
+            for column, gathered in pieces.items():
+                rows = self._rows(part, column)
+                if id(rows) not in indices:
+                    indices[id(rows)] = source.index(rows)
+                gathered.append(source.gather(column, rows, indices[id(rows)]))
+        order = None
+        if len(parts) > 1 or parts[0].places is not None:
+            places = np.concatenate([part.places for part in parts])
+            order = moved(_from_numpy(np.argsort(places)), parts[0].source.device)
+        return {
+            column.key: (gathered[0] if order is None else torch.cat(gathered)[order]).view(
+                *self._shape, *column.shape
+            )
+            for column, gathered in pieces.items()
+        }
+
+    def _add_sums_and_varying(self, batch: Batch, parts: Sequence[Part]) -> None:
+        fields = batch._fields
+        for index, column in enumerate(self._sums):
+            sums = self._scatter(parts, [part.selection.sums[index] for part in parts])
+            fields[column.key] = moved(as_tensor(sums), batch._device)
+        steps = span(self._view) if isinstance(self._view, Window) else 1
+        for column in self._varying:
+            values: list[Any] = [None] * (self._n * steps)
+            for part in parts:
+                own = varying_values(part.source, column, self._rows(part, column))
+                own = own if column.pad else owned(own)
+                if part.places is None:
+                    values = own
+                    continue
+                for index, place in enumerate(part.places.tolist()):
+                    values[place * steps : (place + 1) * steps] = own[
+                        index * steps : (index + 1) * steps
+                    ]
+            if column.pad:
+                fields[column.key], lengths = padded(column, values, self._shape, batch._device)
+                batch.lengths[label(column.key)] = batch._placed(lengths)
+            elif isinstance(self._view, Window):
+                fields[column.key] = [values[i : i + steps] for i in range(0, len(values), steps)]
+            else:
+                fields[column.key] = values
+        batch._fields = {column.key: fields[column.key] for column in self._columns}
+
+    def _rows(self, part: Part, column: Column) -> np.ndarray:
+        lasts = part.selection.lasts
+        return lasts if lasts is not None and column in self._lasts else part.selection.rows
+
+    def _joined(self, parts: Sequence[Part], name: str) -> np.ndarray:
+        return self._scatter(parts, [getattr(part.selection, name) for part in parts])
+
+    def _scatter(self, parts: Sequence[Part], values: list[Any]) -> np.ndarray:
+        first = np.asarray(values[0])
+        joined = np.empty((self._n, *first.shape[1:]), first.dtype)
+        for part, value in zip(parts, values, strict=True):
+            joined[slice(None) if part.places is None else part.places] = value
+        return joined
+
+
+assembler = lru_cache(maxsize=256)(Assembler)
+
+
+def _kernel_tables(columns: list[Column], starts: dict[Column, int]) -> list[np.ndarray | None]:
+    inline = [(c.start, c.nbytes, starts[c]) for c in columns if c.is_inline]
+    outside = [
+        (c.start, c.parts, c.nbytes // c.parts, starts[c], c.compressed)
+        for c in columns
+        if not c.is_inline and c.nbytes
+    ]
+    return [np.array(table, np.int64) if table else None for table in (inline, outside)]
+
+
+def deliver(view: View, parts: Sequence[Part], delivery: Delivery, evicted: int = 0) -> Any:
+    """The result of a read: the parts' samples as one batch, in the form that was asked for."""
+    if parts:
+        n = (
+            len(parts[0].selection.ids)
+            if len(parts) == 1
+            else sum(len(p.selection.ids) for p in parts)
+        )
+        make = assembler(parts[0].source.layout, view, n, delivery.fields)
+        batch = make(parts, delivery.beta or 0.0)
+    else:  # no schema yet
+        batch = Batch({}, torch.Size((0,)), np.empty(0, np.int64), 1.0, 0.0)
+    if evicted:
+        batch.evicted = evicted
+    if delivery.device is not None and delivery.device != str(batch._device):
+        batch = batch.to(delivery.device)
+    return batch if delivery.finish is None else delivery.finish(batch)

@@ -1,0 +1,361 @@
+"""One shard's rows: what is written, evicted and drawn. It checks no limit and counts no read."""
+
+import math
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from raybuffer.core.errors import ConfigError, EmptySlot, SchemaError
+from raybuffer.core.memory.regions import Memory
+from raybuffer.core.memory.storage import FLOOR_ID, FLOOR_POSITION, open_storage
+from raybuffer.core.memory.table import State, Table, predecessors
+from raybuffer.core.native import generator
+from raybuffer.core.read.selection import Selection, n_step
+from raybuffer.core.ring import chains as linking
+from raybuffer.core.ring.chains import GONE, READY, Links
+from raybuffer.core.ring.ids import first_id
+from raybuffer.core.ring.limit import Census
+from raybuffer.core.rows.chunk import CUT, NO_BYTES, Chunk, aligned, distinct_blobs
+from raybuffer.core.rows.layout import Layout, layout_of
+from raybuffer.core.samplers import prioritized as weighing
+from raybuffer.core.samplers.prioritized import Priorities
+from raybuffer.core.samplers.uniform import draw_uniform
+from raybuffer.core.spec import (
+    NStep,
+    Prioritized,
+    Queue,
+    Rows,
+    Spec,
+    Uniform,
+    View,
+    share,
+    span,
+)
+
+Array = np.ndarray
+
+MAX_SLOTS = 2**31 - 1
+_NONE_SKIPPED = np.empty(0, bool)
+
+
+def slots_for(spec: Spec, capacity: int) -> int:
+    """A queue has spare slots, for a write that overshoots and for holes between its streams."""
+    if not isinstance(spec.sampler, Queue):
+        return capacity
+    return capacity * (2 if isinstance(spec.view, Rows) else 4)
+
+
+def bookkeeping_bytes(spec: Spec, layout: Layout) -> int:
+    """What a row takes beyond its fields."""
+    return (
+        17  # its id, stream and flags
+        + (16 * layout.references + 8 if layout.outside else 0)
+        + (0 if isinstance(spec.view, Rows) else linking.BYTES_PER_ROW)
+        + (8 + weighing.BYTES_PER_ROW if isinstance(spec.sampler, Prioritized) else 0)
+        + (8 if isinstance(spec.sampler, Queue) else 0)
+    )
+
+
+def row_budget(spec: Spec, layout: Layout, shards: int) -> float:
+    """What `max_bytes` leaves for the parts of a row that is alone in its shard."""
+    if spec.max_bytes is None:
+        return math.inf
+    return spec.max_bytes // shards - layout.row_bytes - bookkeeping_bytes(spec, layout)
+
+
+def check_max_bytes(spec: Spec, shards: int, chunk: Chunk) -> None:
+    if spec.max_bytes is None or not len(chunk):
+        return
+    parts = int(aligned(chunk.rows.refs[..., 1]).sum(axis=1).max())
+    if (excess := parts - row_budget(spec, chunk.layout, shards)) > 0:
+        most = spec.max_bytes // shards
+        raise SchemaError(
+            f"One row takes {most + excess:,} bytes, but max_bytes leaves its shard {most:,}. "
+            f"Nothing was stored."
+        )
+
+
+class Ring:
+    """Holds no rows until its spec has a schema; a ring with one then takes its place."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        memory: Memory,
+        shard: int = 0,
+        shards: int = 1,
+        state: State | None = None,
+    ) -> None:
+        self.spec, self.shard, self.shards = spec, shard, shards
+        self.state = state or State(next_id=first_id(shard, 0))
+        self.rng = generator(spec.seed, shard)
+        self.capacity = share(spec.capacity, shard, shards)
+        self.wanted = 0
+        self.links: Links | None = None
+        self.priorities: Priorities | None = None
+        self.open_streams: dict[int, int] = {}  # each one's last position
+        self.commit: Callable[[], None] = lambda: None  # for a step that must not be undone
+        self._prune_at = 64
+        self.layout = None if spec.schema is None else layout_of(spec.schema)
+        slots = self._most_rows = slots_for(spec, self.capacity)
+        if slots > MAX_SLOTS:
+            raise ConfigError(f"One shard holds at most {MAX_SLOTS:,} rows. Use more shards.")
+        if self.layout is not None:
+            self.table = Table(open_storage(spec, self.layout, slots, memory), self.state)
+            self._row_bytes = self.layout.row_bytes + bookkeeping_bytes(spec, self.layout)
+            self._start_empty()
+
+    # Counts
+
+    @property
+    def size(self) -> int:
+        return self.state.head - self.state.tail - (self.links.gone if self.links else 0)
+
+    @property
+    def nbytes(self) -> int:
+        if not self.size:
+            return 0
+        return self.size * self._row_bytes + self.table.arena_bytes(self.state.tail)
+
+    def drawable(self, view: View | None = None) -> int:
+        if self.links is None:
+            return self.size
+        if view is None or span(view) == span(self.spec.view):
+            return self.links.ready
+        return self.links.drawable(span(view), self.size)
+
+    def census(self, view: View | None = None) -> Census:
+        state, mass = self.state, self.priorities.mass if self.priorities else 0.0
+        counts = self.size, self.capacity, self.drawable(), self.drawable(view)
+        return Census(*counts, mass, state.made, state.drawn, self.rng.item(), self.wanted)
+
+    # Writing
+
+    def append(self, chunk: Chunk) -> int:
+        """Stores the rows, or raises and changes nothing. Gives the first of their new ids."""
+        state, rows, first = self.state, len(chunk), self.state.next_id
+        kept = self._fitting(chunk)
+        if chunk.cuts is not None:
+            self.cut(chunk.cuts.tolist())
+        if kept < rows:  # as if the newer rows had evicted the older at once
+            newest = chunk.take(slice(rows - kept, None))
+            if newest.ids is None:
+                newest.ids = np.arange(first + rows - kept, first + rows)
+            self._append(newest, evict_all=True)
+            state.made += rows - kept
+        elif rows:
+            self._append(chunk, evict_all=False)
+        state.written += rows
+        state.stored += rows
+        return first
+
+    def _fitting(self, chunk: Chunk) -> int:
+        """How many of a chunk's newest rows the ring can hold at once."""
+        kept = min(len(chunk), self._most_rows)
+        if self.spec.max_bytes is None or not kept:
+            return kept
+        budget = share(self.spec.max_bytes, self.shard, self.shards)
+        costs = np.full(len(chunk), self._row_bytes)  # newest first
+        check_max_bytes(self.spec, self.shards, chunk)
+        if chunk.layout.outside:
+            blobs = distinct_blobs(np.ascontiguousarray(chunk.rows.refs[::-1]))
+            np.add.at(costs, blobs.first // chunk.layout.references, aligned(blobs.sizes))
+        return min(kept, int(np.searchsorted(np.cumsum(costs), budget, "right")))
+
+    def _append(self, chunk: Chunk, evict_all: bool) -> None:
+        state, table, rows = self.state, self.table, len(chunk)
+        head, keys = state.head, chunk.keys.tolist()
+        oldest = head if evict_all else state.tail
+        known = self.open_streams.get
+        last = np.array([p if (p := known(key, -1)) >= oldest else -1 for key in keys], np.int64)
+        arrivals = table.arrivals(chunk, last)
+        tail = max(oldest, head + rows - self._most_rows)
+        if self.spec.max_bytes is not None:
+            budget = share(self.spec.max_bytes, self.shard, self.shards) - rows * self._row_bytes
+            budget -= int(arrivals.costs.sum()) if arrivals else 0
+            tail = table.tail_within(tail, self._row_bytes, budget)
+        default = self.priorities.largest if self.priorities and self.size else 1.0
+
+        previous = table.write(chunk, last, arrivals, tail)
+        self._evict(tail)
+        state.head += rows
+        state.next_id = state.next_id + rows if chunk.ids is None else int(chunk.ids[-1]) + 1
+        self._remember(keys, last)
+        released = None
+        if self.links:
+            released = self.links.append(head, previous, chunk.flags, len(keys), _NONE_SKIPPED)
+        state.made += rows if released is None else len(released)
+        if self.priorities:
+            given = np.full(rows, default)
+            if chunk.priorities is not None:
+                np.copyto(given, chunk.priorities, where=~np.isnan(chunk.priorities))
+            self.priorities.set(table.slots_of(head, state.head), given)
+            if released is not None:
+                self.priorities.refresh(released)
+
+    def _remember(self, keys: list[int], last: Array) -> None:
+        self.open_streams.update(zip(keys, last.tolist(), strict=True))
+        if len(self.open_streams) > self._prune_at:
+            self.open_streams = {k: p for k, p in self.open_streams.items() if p >= self.state.tail}
+            self._prune_at = 2 * len(self.open_streams) + 64
+
+    def _evict(self, tail: int) -> None:
+        if tail > self.state.tail:
+            if self.links:
+                self.links.evict(self.state.tail, tail)
+            if self.priorities:
+                self.priorities.forget(self.table.slots_of(self.state.tail, tail))
+            self.state.tail = tail
+
+    def cut(self, keys: Iterable[int]) -> None:
+        """Ends these streams' trajectories."""
+        ends = [p for key in keys if (p := self.open_streams.pop(key, -1)) >= self.state.tail]
+        if not ends:
+            return
+        slots = (np.array(ends) % self.table.slots).astype(np.int32)
+        self.table.flags[slots] |= CUT
+        if self.links:
+            released = self.links.cut(slots)
+            self.state.made += len(released)
+            if self.priorities:
+                self.priorities.refresh(released)
+
+    def leave_gap(self, chunk: Chunk) -> None:
+        """After a chunk was dropped, its streams' next rows do not follow from their last."""
+        self.cut(chunk.keys[np.unique(chunk.lanes)].tolist())
+        self.cut([] if chunk.cuts is None else chunk.cuts.tolist())
+
+    def update_priorities(self, ids: Array, priorities: Array) -> None:
+        if self.priorities is None:
+            self.state.stale_updates += len(ids)
+            return
+        slots = self.table.locate(ids)
+        if np.count_nonzero(slots < 0):
+            slots, priorities = slots[slots >= 0], priorities[slots >= 0]
+            self.state.stale_updates += len(ids) - len(slots)
+        self.priorities.set(slots, priorities)
+
+    def refund(self, samples: int) -> None:
+        """Takes back the charge for samples that were drawn ahead and never used."""
+        self.state.sampled -= samples
+        self.state.drawn = max(
+            self.state.drawn - samples, min(self.state.drawn, 0)
+        )  # after a clear
+
+    def clear(self) -> None:
+        if self.layout is not None:
+            self.table.raise_floor(self.state.head)
+            self._evict(self.state.head)
+        self.state.written = self.state.made = self.state.drawn = self.wanted = 0
+
+    # Reading
+
+    def draw(self, n: int, view: View, rng: Array | None = None) -> Selection:
+        """One batch's share. The caller has seen that enough is drawable."""
+        state, table, rng = self.state, self.table, self.rng if rng is None else rng
+        if self.priorities and self.priorities.mass > 0:
+            return self.select(*self.priorities.draw(rng, n), view)
+        drawable = self.drawable(view)
+        length = 0 if self.links is None or span(view) == span(self.spec.view) else span(view)
+        replace = not isinstance(self.spec.sampler, Uniform) or self.spec.sampler.replace
+        among = state.tail % table.slots, state.head - state.tail, table.slots
+        starts = draw_uniform(rng, *among, n, drawable, self.links, length, replace)
+        return self.select(starts, 1 / drawable, view)
+
+    def select(self, starts: Array, probabilities: Array | float, view: View) -> Selection:
+        """Expands the rows in these slots into samples of the view."""
+        ids = self.table.ids_of(starts)
+        if self.links is None or isinstance(view, Rows):
+            return Selection(ids, starts[:, None], probabilities)
+        walked = Selection(ids, self.links.walk(starts, span(view)), probabilities)
+        if isinstance(view, NStep):
+            return n_step(self.table.storage, self.table.flags, view, walked)
+        return walked
+
+    def locate(self, ids: Array, drawable: bool = False) -> Array:
+        """The slot of each id, or -1 where no row, or no drawable sample, has it."""
+        if self.layout is None:
+            return np.full(len(ids), -1, np.int32)
+        slots = self.table.locate(ids)
+        if self.links:
+            status = self.links.status[slots]
+            slots[status != READY if drawable else status == GONE] = -1
+        return slots
+
+    def held(self, drawable: bool = False) -> Array:
+        """The slots of all rows, or of all drawable samples, oldest first."""
+        if self.layout is None:
+            return np.empty(0, np.int32)
+        slots = self.table.live_slots()
+        if self.links is None:
+            return slots
+        status = self.links.status[slots]
+        return slots[status == READY if drawable else status != GONE]
+
+    def ids(self, drawable: bool = False) -> Array:
+        slots = self.held(drawable)
+        return self.table.ids[slots] if len(slots) else np.empty(0, np.int64)
+
+    def ordinals(self, slots: Array) -> Array:
+        """Where these rows would lie in a plain ring that began again at each clear."""
+        behind = self.state.head - self.table.positions_of(slots)
+        return (self.state.written - behind) % self.capacity
+
+    def at_ordinals(self, ordinals: Array | None) -> Array:
+        """The inverse of `ordinals`. None gives every row, in their order."""
+        if ordinals is None:
+            slots = self.held()
+            return slots[np.argsort(self.ordinals(slots))] if len(slots) else slots
+        behind = (self.state.written - 1 - ordinals) % self.capacity + 1
+        empty = (ordinals < 0) | (ordinals >= self.capacity) | (behind > self.size)
+        if empty.any():
+            raise EmptySlot(
+                f"Slot {ordinals[empty][0]} holds no row: "
+                f"{self.size:,} of the {self.capacity:,} slots are filled."
+            )
+        if not len(ordinals):
+            return ordinals.astype(np.int32)
+        return ((self.state.head - behind) % self.table.slots).astype(np.int32)
+
+    def flags_of(self, slots: Array) -> Array:
+        """The flags that a copy of these rows needs."""
+        return self.table.flags[slots]
+
+    # Recovery
+
+    def recover(self) -> None:
+        """Makes the storage agree with a state saved earlier, undoing whatever came after it."""
+        if self.layout is None:
+            return
+        state, table = self.state, self.table
+        state.tail = max(state.tail, table.header.item(FLOOR_POSITION))
+        state.head = max(state.head, state.tail)
+        state.next_id = max(state.next_id, table.header.item(FLOOR_ID))
+        self._rebuild()
+
+    def _start_empty(self) -> None:
+        spec = self.spec
+        self.open_streams, self._prune_at = {}, 64
+        if not isinstance(spec.view, Rows):
+            self.links = Links(spec.view, self.table.slots, isinstance(spec.sampler, Queue))
+        if isinstance(spec.sampler, Prioritized):
+            status = self.links.status if self.links else NO_BYTES
+            self.priorities = Priorities(spec.sampler, self.table.priorities, status)
+
+    def _rebuild(self) -> None:
+        self._start_empty()
+        state, table, slots = self.state, self.table, self.table.live_slots()
+        keys, lanes = np.unique(table.streams[slots], return_inverse=True)
+        flags, last = table.flags[slots], np.full(len(keys), -1)
+        previous = predecessors(lanes.astype(np.int32), flags, last, state.tail, state.tail)
+        self._remember(keys.tolist(), last)
+        if table.storage.layout.outside:
+            table.arena.rebuild(table.storage.refs[slots], np.arange(state.tail, state.head))
+        if self.links:
+            taken = table.taken[slots] > 0 if len(table.taken) else _NONE_SKIPPED
+            self.links.append(state.tail, previous, flags, len(keys), taken)
+        if self.priorities:
+            # Slots that were never written are left alone, so that they take no memory.
+            unfinished = np.flatnonzero(table.priorities)
+            table.priorities[unfinished[table.positions_of(unfinished) >= state.head]] = 0
+            self.priorities.refresh(slots)

@@ -1,0 +1,138 @@
+"""Checking users' rows against a layout."""
+
+from typing import Any
+
+import numpy as np
+
+from raybuffer.core.checks import shown
+from raybuffer.core.errors import SchemaError
+from raybuffer.core.field import MAX_FIELD_BYTES, Key, label
+from raybuffer.core.rows.converting import cast, field_array, is_group, is_tensor, refusal
+from raybuffer.core.rows.layout import Column, Layout
+
+
+def leaves(layout: Layout, rows: Any) -> list[Any]:
+    """The value of each of the layout's fields. Refuses a missing or an unknown one."""
+    if not is_group(rows):
+        raise SchemaError(f"Rows must be a dict or a TensorDict of fields, not {shown(rows)}.")
+    found: dict[Key, Any] = {}
+    _collect(layout, rows, (), found)
+    if len(found) < len(layout.columns):
+        raise refusal(next(key for key in layout.fields if key not in found), "it is missing")
+    return [found[key] for key in layout.fields]
+
+
+def _collect(layout: Layout, group: Any, prefix: Key, found: dict[Key, Any]) -> None:
+    if isinstance(group, tuple):
+        group = {str(index): value for index, value in enumerate(group)}
+    elif prefix and not is_group(group):
+        raise refusal(prefix, f"expected a dict of fields, but got {shown(group)}")
+    for name, value in group.items():
+        key = (*prefix, name)
+        if key in layout.fields:
+            found[key] = value
+        elif key in layout.groups:
+            _collect(layout, value, key, found)
+        else:
+            raise refusal((*prefix, str(name)), f"the buffer holds only {layout.names}")
+
+
+def plain_values(layout: Layout, rows: Any) -> list[np.ndarray] | None:
+    """Quickly, the arrays of a flat dict whose rows fit just as they are. Otherwise None."""
+    if type(rows) is not dict or not layout.is_flat or len(rows) != len(layout.columns):
+        return None
+    values: list[np.ndarray] = []
+    for column in layout.columns:
+        value: Any = rows.get(column.key[0])
+        if type(value) is not np.ndarray:
+            if not (is_tensor(value) and value.is_cpu):
+                return None
+            try:
+                value = value.numpy()
+            except (TypeError, RuntimeError):  # bfloat16, or part of a graph
+                return None
+        shape = value.shape
+        if value.dtype is not column.dtype or not shape or shape[1:] != column.shape:
+            return None
+        if values and shape[0] != len(values[0]):
+            return None
+        values.append(value)
+    return values
+
+
+def one_value(column: Column, value: Any) -> np.ndarray:
+    """One row's value of a field, in the field's dtype."""
+    is_plain = type(value) is np.ndarray and value.dtype is column.dtype
+    array = value if is_plain else field_array(column.key, value)
+    if array.shape != column.shape:
+        fixed: list[int | None] = list(array.shape)
+        for axis in column.axes if array.ndim == len(column.shape) else ():
+            fixed[axis] = None
+        if tuple(fixed) != column.shape:
+            raise _wrong_shape(column, array.shape)
+        if array.size * column.dtype.itemsize > MAX_FIELD_BYTES:
+            raise refusal(column.key, f"one value is over the limit of {MAX_FIELD_BYTES:,} bytes")
+    return array if is_plain else cast(column.key, array, column.dtype)
+
+
+def many_values(
+    layout: Layout, rows: Any, axes: int, keep_tensors: bool = False
+) -> tuple[tuple[int, ...], list[Any]]:
+    """The sizes of the leading `axes`, and each field's values with those axes flattened.
+
+    A fixed field gives an array, and a varying one a list of arrays. With `keep_tensors`, inline
+    tensors that need no conversion stay on their device.
+    """
+    counted: tuple[Column, tuple[int, ...]] | None = None
+    values = []
+    for column, value in zip(layout.columns, leaves(layout, rows), strict=True):
+        if column.axes:
+            leading, value = _varying(column, value, axes)
+        else:
+            leading, value = _fixed(column, value, axes, keep_tensors)
+        counted = counted or (column, leading)
+        if leading != counted[1]:
+            raise refusal(
+                column.key,
+                f'{_count(leading)} rows, but field "{label(counted[0].key)}" '
+                f"has {_count(counted[1])}",
+            )
+        values.append(value)
+    assert counted is not None
+    return counted[1], values
+
+
+def _fixed(column: Column, value: Any, axes: int, keep_tensors: bool) -> tuple[Any, Any]:
+    stays = keep_tensors and column.is_inline and is_tensor(value)
+    stays = stays and str(value.dtype) == f"torch.{column.dtype.name}"
+    array = value.detach() if stays else field_array(column.key, value)
+    shape = tuple(array.shape)
+    if len(shape) < axes:
+        raise refusal(column.key, f"shape {shape} lacks the leading axes that count rows")
+    if shape[axes:] != column.shape:
+        raise _wrong_shape(column, shape[axes:])
+    if not stays:
+        array = cast(column.key, array, column.dtype)
+    if axes != 1:
+        array = array.reshape(int(np.prod(shape[:axes])), *column.shape)
+    return shape[:axes], array
+
+
+def _varying(column: Column, value: Any, axes: int) -> tuple[tuple[int, ...], list[np.ndarray]]:
+    if axes == 0:
+        return (), [one_value(column, value)]
+    if not isinstance(value, list | tuple) and not getattr(value, "ndim", 0):
+        raise refusal(column.key, f"expected a list with one array a row, but got {shown(value)}")
+    entries = [_varying(column, entry, axes - 1) for entry in value]
+    inner = {leading for leading, _ in entries} or {(0,) * (axes - 1)}
+    if len(inner) > 1:
+        raise refusal(column.key, "its steps hold unequal numbers of streams")
+    return (len(entries), *inner.pop()), [array for _, arrays in entries for array in arrays]
+
+
+def _wrong_shape(column: Column, shape: tuple[int, ...]) -> SchemaError:
+    return refusal(column.key, f"rows have shape {shape}, but the buffer holds {column.shape}")
+
+
+def _count(leading: tuple[int, ...]) -> str:
+    return " x ".join(map(str, leading))

@@ -1,0 +1,117 @@
+"""Rows in one piece: the form in which they are sent, joined and saved."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raybuffer.core.rows.copying import copy_blobs
+from raybuffer.core.rows.layout import ALIGNMENT, Layout
+
+# A row's flags.
+TERMINATED = 1
+ENDED = 2  # its episode ends here
+CUT = 4  # its stream's next row does not follow from it
+
+NO_BYTES = np.empty(0, np.uint8)
+
+
+class Packed(NamedTuple):
+    """Some rows' bytes."""
+
+    # uint8[rows, row bytes]. Until they are sent, rows may instead be a list of inline columns,
+    # which a local storage copies in without packing them first.
+    records: Any
+    refs: np.ndarray  # int64[rows, references, 2]: offset and size in `blobs`, or (a size, 0)
+    blobs: Any  # uint8
+
+
+class Blobs(NamedTuple):
+    """The distinct blobs that some references name, in the order of their offsets."""
+
+    offsets: np.ndarray
+    sizes: np.ndarray
+    first: np.ndarray  # the flat index of each one's first reference
+    users: np.ndarray  # the flat indices of the references that name a blob
+    which: np.ndarray  # and the blob that each of them names
+
+    def moved(self, refs: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """The references as they read once the blobs lie at these offsets."""
+        moved = refs.copy()
+        moved.reshape(-1, 2)[self.users, 0] = offsets[self.which]
+        return moved
+
+
+def distinct_blobs(refs: np.ndarray) -> Blobs:
+    flat = refs.reshape(-1, 2)
+    users = np.flatnonzero(flat[:, 1] > 0)
+    offsets, first, which = np.unique(flat[users, 0], return_index=True, return_inverse=True)
+    return Blobs(offsets, flat[users[first], 1], users[first], users, which)
+
+
+def aligned(size: Any) -> Any:
+    return (size + (ALIGNMENT - 1)) // ALIGNMENT * ALIGNMENT
+
+
+def end_to_end(sizes: np.ndarray) -> tuple[np.ndarray, int]:
+    """Where blobs of these sizes start when laid in a row, and the room that they take."""
+    room = aligned(sizes)
+    return np.cumsum(room) - room, int(room.sum())
+
+
+def compact(refs: np.ndarray, blobs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A copy of only the blobs that the references name, and the references into it."""
+    if not refs.size:
+        return refs, NO_BYTES
+    found = distinct_blobs(refs)
+    starts, total = end_to_end(found.sizes)
+    kept = np.zeros(total, np.uint8)
+    copy_blobs(blobs, found.offsets, found.sizes, kept, starts)
+    return found.moved(refs, starts), kept
+
+
+@dataclass
+class Chunk:
+    """Rows on their way into a ring."""
+
+    layout: Layout
+    rows: Packed
+    flags: np.ndarray  # uint8
+    keys: np.ndarray  # int64: the streams that the rows belong to
+    lanes: np.ndarray  # int32: each row's stream, as an index into `keys`
+    priorities: np.ndarray | None = None  # float64; NaN asks for the default
+    cuts: np.ndarray | None = None  # keys of streams to cut before these rows
+    ids: np.ndarray | None = None  # for rows that keep the ids they had
+
+    def __len__(self) -> int:
+        return len(self.flags)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self) * self.layout.row_bytes + self.rows.refs.nbytes + len(self.rows.blobs)
+
+    def records(self) -> np.ndarray:
+        if not isinstance(self.rows.records, list):
+            return self.rows.records
+        records = np.zeros((len(self), self.layout.row_bytes), np.uint8)
+        for view, column in zip(self.layout.views(records), self.rows.records, strict=True):
+            view[...] = column
+        return records
+
+    def take(self, index: np.ndarray | slice) -> "Chunk":
+        """Some of the rows, without the cuts."""
+        records = self.rows.records
+        records = [c[index] for c in records] if isinstance(records, list) else records[index]
+        return Chunk(
+            self.layout,
+            Packed(records, *compact(self.rows.refs[index], self.rows.blobs)),
+            self.flags[index],
+            self.keys,
+            self.lanes[index],
+            None if self.priorities is None else self.priorities[index],
+            ids=None if self.ids is None else self.ids[index],
+        )
+
+
+def no_refs(rows: int) -> np.ndarray:
+    return np.empty((rows, 0, 2), np.int64)

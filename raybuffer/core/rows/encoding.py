@@ -1,0 +1,133 @@
+"""Packing checked values into a chunk: cutting them into parts, sharing and compressing those."""
+
+from typing import Any
+
+import numpy as np
+
+from raybuffer.core.native import kernel
+from raybuffer.core.rows.chunk import (
+    ENDED,
+    NO_BYTES,
+    TERMINATED,
+    Chunk,
+    Packed,
+    aligned,
+    compact,
+    distinct_blobs,
+    end_to_end,
+    no_refs,
+)
+from raybuffer.core.rows.compression import compress
+from raybuffer.core.rows.converting import to_array
+from raybuffer.core.rows.copying import same_bytes
+from raybuffer.core.rows.layout import Layout
+
+
+def encode(
+    layout: Layout,
+    values: list[Any],
+    keys: np.ndarray,
+    lanes: np.ndarray,
+    priorities: np.ndarray | None,
+    records: np.ndarray | None = None,
+    travels: bool = True,
+) -> Chunk:
+    """`values` has an entry for each column. `records` holds the inline ones, if already packed.
+
+    A chunk that stays in host memory, in this process, may hold bytes that nothing refers to.
+    """
+    by_column = dict(zip(layout.columns, values, strict=True))
+    inline = [by_column[column] for column in layout.inline] if records is None else records
+    if layout.outside:
+        rows = Packed(inline, *_parts(layout, by_column, lanes, len(keys), travels))
+    else:
+        rows = Packed(inline, no_refs(len(lanes)), NO_BYTES)
+    return Chunk(layout, rows, end_flags(layout, by_column, len(lanes)), keys, lanes, priorities)
+
+
+def end_flags(layout: Layout, values: dict[Any, Any], rows: int) -> np.ndarray:
+    flags = np.zeros(rows, np.uint8)
+    true = {role: to_array(values[column]).reshape(rows) for role, column in layout.roles.items()}
+    true = {role: marks.astype(bool) for role, marks in true.items() if np.count_nonzero(marks)}
+    for marks in true.values():
+        flags[marks] = ENDED
+    if "terminated" in true:
+        flags[true["terminated"]] |= TERMINATED
+    elif "done" in true and "terminated" not in layout.roles:
+        flags[true["done"] & ~true.get("truncated", np.False_)] |= TERMINATED
+    return flags
+
+
+def _parts(
+    layout: Layout, values: dict[Any, Any], lanes: np.ndarray, streams: int, travels: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    rows = len(lanes)
+    refs = np.zeros((rows, layout.references, 2), np.int64)
+    placed: list[tuple[int, np.ndarray]] = []
+    total = 0
+    for column in layout.outside:
+        own = refs[:, column.references]
+        if column.axes:
+            arrays = values[column]
+            shapes = np.array([a.shape for a in arrays], np.int64).reshape(rows, len(column.shape))
+            sizes = shapes.prod(axis=1) * column.dtype.itemsize
+            starts, room = end_to_end(sizes)
+            own[:, 0, 0], own[:, 0, 1] = starts + total, sizes
+            own[:, 1:, 0] = shapes[:, column.axes]
+            placed += zip(own[:, 0, 0].tolist(), arrays, strict=True)
+            total += room
+        else:
+            size = column.nbytes // column.parts
+            own[..., 0] = total + size * np.arange(rows * column.parts).reshape(rows, column.parts)
+            own[..., 1] = size
+            placed.append((total, values[column]))
+            total += aligned(rows * column.nbytes)
+    blobs = (np.zeros if travels else np.empty)(total, np.uint8)
+    for start, array in placed:
+        np.ndarray(array.shape, array.dtype, blobs, start)[...] = array
+    if layout.shares_parts:
+        _share(refs, blobs, layout.twins, lanes, streams)
+    if any(column.compressed for column in layout.outside):
+        return _compress(layout, refs, blobs)
+    return compact(refs, blobs) if layout.shares_parts and travels else (refs, blobs)
+
+
+@kernel
+def _share(
+    refs: np.ndarray, blobs: np.ndarray, twins: np.ndarray, lanes: np.ndarray, streams: int
+) -> None:
+    """Points each part that repeats its twin at the twin's bytes."""
+    previous = np.full(streams, -1)
+    for row in range(len(refs)):
+        before = previous[lanes[row]]
+        for part, earlier, own in twins:
+            ref = refs[row, part]
+            if (
+                before >= 0
+                and earlier >= 0
+                and same_bytes(blobs, ref, blobs, refs[before, earlier])
+            ):
+                ref[0] = refs[before, earlier, 0]
+            elif own >= 0 and same_bytes(blobs, ref, blobs, refs[row, own]):
+                ref[0] = refs[row, own, 0]
+        previous[lanes[row]] = row
+
+
+def _compress(layout: Layout, refs: np.ndarray, blobs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    compressed = np.zeros(layout.references, bool)
+    for column in layout.outside:
+        compressed[column.references] = column.compressed
+    found, raw = distinct_blobs(refs), blobs.data
+    squeezed = compressed[found.first % layout.references].tolist()
+    spans = zip(found.offsets.tolist(), found.sizes.tolist(), squeezed, strict=True)
+    pieces = [
+        compress(raw[at : at + size]) if yes else raw[at : at + size] for at, size, yes in spans
+    ]
+    sizes = np.array([len(piece) for piece in pieces], np.int64)
+    starts, total = end_to_end(sizes)
+    joined = np.zeros(total, np.uint8)
+    for start, piece in zip(starts.tolist(), pieces, strict=True):
+        joined.data[start : start + len(piece)] = piece
+    refs = found.moved(refs, starts)
+    refs.reshape(-1, 2)[found.users, 1] = sizes[found.which]
+    return refs, joined

@@ -1,0 +1,101 @@
+"""A ring whose rows leave when they are read, rather than when newer ones arrive."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from raybuffer.core.memory.regions import Memory
+from raybuffer.core.memory.table import State
+from raybuffer.core.native import kernel
+from raybuffer.core.read.selection import Selection
+from raybuffer.core.ring.chains import GONE, READY
+from raybuffer.core.ring.ring import Ring
+from raybuffer.core.rows.chunk import CUT, Chunk
+from raybuffer.core.spec import Queue, Spec, View, Window
+
+Array = np.ndarray
+
+
+class QueueRing(Ring):
+    """With interleaved streams, rows leave out of order: the tail waits for the slowest."""
+
+    def append(self, chunk: Chunk) -> int:
+        state, table = self.state, self.table
+        # There must always be room to copy every held row to the head.
+        if self.links and state.head - state.tail + self.size + 2 * len(chunk) > table.slots:
+            self._compact()
+        table.taken[table.slots_of(state.head, state.head + len(chunk))] = 0
+        first = super().append(chunk)
+        self._skip_gone()
+        return first
+
+    def cut(self, keys: Iterable[int]) -> None:
+        super().cut(keys)
+        self._skip_gone()
+
+    def draw(self, n: int, view: View, rng: Array | None = None) -> Selection:
+        state, table = self.state, self.table
+        if self.links is None:
+            selection = self.select(table.slots_of(state.tail, state.tail + n), 1.0, view)
+            state.tail += n
+            return selection
+        starts = _oldest_ready(self.links.status, state.tail, n)
+        selection = self.select(starts, 1.0, view)
+        rows = selection.rows[selection.rows >= 0] if isinstance(view, Window) else starts
+        state.takes += 1
+        table.taken[rows] = state.takes
+        self.links.take(rows, n)
+        self._skip_gone()
+        return selection
+
+    def flags_of(self, slots: Array) -> Array:
+        """A copy lacks the rows that were too few for a window, and with them the end's flag."""
+        flags = super().flags_of(slots)
+        if self.links:
+            after = self.links.successors(slots)
+            flags[(after >= 0) & (self.links.status[after] == GONE)] |= CUT
+        return flags
+
+    def _rebuild(self) -> None:
+        self.table.taken[self.table.taken > self.state.takes] = 0  # a read that never finished
+        super()._rebuild()
+        self._skip_gone()
+
+    def _skip_gone(self) -> None:
+        if self.links and self.links.gone:
+            self._evict(_first_held(self.links.status, self.state.tail, self.state.head))
+
+    def _compact(self) -> None:
+        """Closes the holes behind a slow stream's rows by moving all rows, ids and all."""
+        state, table, slots = self.state, self.table, self.held()
+        chunk = table.export(slots, self.flags_of(slots), None)
+        last = np.full(len(chunk.keys), -1)
+        table.write(chunk, last, table.arrivals(chunk, last), state.tail)
+        state.tail, state.head = state.head, state.head + len(chunk)
+        table.taken[table.live_slots()] = 0
+        self._rebuild()
+        self.commit()  # the next write may overwrite the originals
+
+
+def open_ring(
+    spec: Spec, memory: Memory, shard: int = 0, shards: int = 1, state: State | None = None
+) -> Ring:
+    kind = QueueRing if isinstance(spec.sampler, Queue) else Ring
+    return kind(spec, memory, shard, shards, state)
+
+
+@kernel
+def _oldest_ready(status: Array, tail: int, n: int) -> Array:
+    starts, found = np.empty(n, np.int32), 0
+    while found < n:
+        starts[found] = tail % len(status)
+        found += status[starts[found]] == READY
+        tail += 1
+    return starts
+
+
+@kernel
+def _first_held(status: Array, tail: int, head: int) -> int:
+    while tail < head and status[tail % len(status)] == GONE:
+        tail += 1
+    return tail

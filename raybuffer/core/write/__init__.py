@@ -1,0 +1,1 @@
+"""From a writer's steps to chunks, and from chunks to shards."""

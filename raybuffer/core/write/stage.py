@@ -1,0 +1,152 @@
+"""A writer's unsent rows, copied into the form in which they will travel."""
+
+import math
+from typing import Any
+
+import numpy as np
+from torch import Tensor, bfloat16
+
+from raybuffer.core.errors import SchemaError
+from raybuffer.core.rows.checking import leaves, one_value, plain_values
+from raybuffer.core.rows.chunk import CUT, Chunk
+from raybuffer.core.rows.encoding import encode
+from raybuffer.core.rows.layout import ALIGNMENT, Layout, inline_view
+from raybuffer.core.write.small_rows import packer
+
+_ndarray = np.ndarray
+
+
+class Stage:
+    def __init__(self, layout: Layout, room: int, budget: float) -> None:
+        """`budget` is the most that the parts of one row may take."""
+        self._budget = budget
+        self.layout, self.room, self.count = layout, room, 0
+        self.varying_bytes = 0
+        self._records = np.zeros((room, layout.row_bytes), np.uint8)
+        self._columns: list[Any] = [
+            inline_view(self._records, column)
+            if column.is_inline
+            else [None] * room
+            if column.axes
+            else np.empty((room, *column.shape), column.dtype)
+            for column in layout.columns
+        ]
+        self.lanes = np.zeros(room, np.int32)
+        self.cut = np.zeros(room, bool)
+        self.priorities = np.full(room, np.nan)
+        self.has_priorities = False
+        self._packer = self._pack = packer(layout, self._records)
+        self._names = [key[0] for key in layout.fields] if layout.is_flat else []
+        self._plan: list[Any] = [
+            (target, column.dtype, column.shape, *_scalars(column.dtype, column.shape), column)
+            for target, column in zip(self._columns, layout.columns, strict=True)
+        ]
+
+    # The quick ways in. They take values that plainly fit, and leave every refusal, with its
+    # reason, to the general way: when they give False, nothing was staged.
+
+    def put_one(self, row: Any) -> bool:
+        if pack := self._pack:
+            if pack(row, self.count):
+                self.count += 1
+                return True
+            self._pack = None  # until the next chunk, since the next rows will be like this one
+        try:
+            is_flat = type(row) is dict and len(row) == len(self._names) > 0
+            values = [row[name] for name in self._names] if is_flat else leaves(self.layout, row)
+            at = self.count
+            for value, (target, dtype, shape, exact, bounded, low, high, column) in zip(
+                values, self._plan, strict=True
+            ):
+                kind = type(value)
+                if kind is Tensor and value.dtype is not bfloat16:
+                    value, kind = value.numpy(force=True), _ndarray
+                if kind is _ndarray:
+                    if value.dtype is dtype and value.shape == shape:
+                        target[at] = value
+                        continue
+                elif (
+                    kind in exact
+                    or (kind is bounded and low <= value <= high)
+                    or (kind is int and bounded is float and -256 <= value <= 256)  # always exact
+                ):
+                    target[at] = value
+                    continue
+                value = one_value(column, value)
+                if column.axes:
+                    value = value.copy()
+                    self.varying_bytes += value.nbytes
+                target[at] = value
+        except (KeyError, SchemaError, TypeError, RuntimeError):
+            return False
+        if self._budget < math.inf:
+            staged = [column[at : at + 1] for column in self._columns]
+            if largest_row(self.layout, staged) > self._budget:
+                return False
+        self.count = at + 1
+        return True
+
+    def put_plain(self, rows: Any, room: int, lanes: np.ndarray | None) -> bool:
+        """One row for each of the lanes, or any number of rows of a lone stream."""
+        if self._budget < math.inf or (values := plain_values(self.layout, rows)) is None:
+            return False
+        start, stop = self.count, self.count + len(values[0])
+        if stop > room or (lanes is not None and stop - start != len(lanes)):
+            return False
+        for target, value in zip(self._columns, values, strict=True):
+            target[start:stop] = value
+        if lanes is not None:
+            self.lanes[start:stop] = lanes
+        self.count = stop
+        return True
+
+    def put_many(self, values: list[Any], lanes: np.ndarray, priorities: np.ndarray | None) -> None:
+        span = slice(self.count, self.count + len(lanes))
+        for target, value in zip(self._columns, values, strict=True):
+            if isinstance(value, list):
+                value = [array.copy() for array in value]
+                self.varying_bytes += sum(array.nbytes for array in value)
+            target[span] = value
+        self.lanes[span] = lanes
+        if priorities is not None:
+            self.priorities[span], self.has_priorities = priorities, True
+        self.count = span.stop
+
+    def take(self, keys: np.ndarray, travels: bool) -> Chunk:
+        """Empties the stage. The chunk shares its memory, so send it before the next put."""
+        rows, self.count, self.varying_bytes = self.count, 0, 0
+        self._pack = self._packer
+        priorities = None
+        if self.has_priorities:
+            priorities, self.has_priorities = self.priorities[:rows].copy(), False
+            self.priorities[:rows] = np.nan
+        values = [column[:rows] for column in self._columns]
+        chunk = encode(
+            self.layout, values, keys, self.lanes[:rows], priorities, self._records[:rows], travels
+        )
+        if np.count_nonzero(cut := self.cut[:rows]):
+            chunk.flags[cut] |= CUT
+            cut[:] = False
+        return chunk
+
+
+def largest_row(layout: Layout, values: list[Any]) -> float:
+    """A bound on what the parts of any one of these rows take, if lz4 only makes them larger."""
+    sizes = [
+        max((array.nbytes for array in value), default=0) if column.axes else column.nbytes
+        for column, value in zip(layout.columns, values, strict=True)
+        if not column.is_inline
+    ]
+    return sum(sizes) * 1.01 + 2 * ALIGNMENT * layout.references
+
+
+def _scalars(dtype: np.dtype, shape: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The scalar types that always fit a field; and one that fits between two bounds."""
+    if shape != ():
+        return (), None, 0, 0
+    exact = (dtype.type, bool, np.bool_)
+    if dtype.kind == "f":
+        return exact, float, float(np.finfo(dtype).min), float(np.finfo(dtype).max)
+    if dtype.kind in "iu":
+        return exact, int, int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    return (dtype.type,), None, 0, 0

@@ -1,0 +1,235 @@
+"""The fast way to write, and the way to continue trajectories from call to call."""
+
+import math
+import secrets
+import threading
+import warnings
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+from typing_extensions import Self
+
+from raybuffer.core.errors import Closed, ConfigError, SchemaError
+from raybuffer.core.field import label
+from raybuffer.core.ring.ring import row_budget
+from raybuffer.core.rows.checking import many_values
+from raybuffer.core.rows.chunk import Chunk
+from raybuffer.core.rows.converting import to_mask, to_priorities
+from raybuffer.core.rows.encoding import encode
+from raybuffer.core.rows.layout import Layout
+from raybuffer.core.spec import Queue, Spec, serves_tails, span
+from raybuffer.core.write.stage import Stage, largest_row
+
+if TYPE_CHECKING:
+    from raybuffer.core.verbs import Verbs
+
+MAX_STREAMS = 1 << 20
+CHUNK_BYTES = 1 << 20
+CHUNK_ROWS = 8192
+
+
+class Sink(Protocol):
+    """Where a writer's chunks go."""
+
+    # Whether `send` can refuse a chunk, so that rows must go as they come.
+    may_refuse: bool
+    # Whether chunks go to another process or a device, so that their size matters.
+    travels: bool
+
+    def admit(self) -> int:
+        """Waits until more may be written, and says how many rows. Raises an earlier failure."""
+
+    def expect(self) -> None:
+        """Hears that rows are about to be staged."""
+
+    def send(self, chunk: Chunk) -> None: ...
+
+    def flush(self) -> None: ...
+
+
+class Writer:
+    """Collects steps and stores them in chunks. Each of its streams is one environment."""
+
+    _sink: Sink
+
+    def __init__(self, buffer: "Verbs", streams: int | None, shards: int) -> None:
+        _check_streams(buffer._spec, streams or 1)
+        self._buffer, self._streams, self._shards = buffer, streams, shards
+        self._every_lane = np.arange(streams or 1, dtype=np.int32)
+        self._keys = secrets.randbits(62) + 1 + self._every_lane.astype(np.int64)
+        self._lock = threading.RLock()
+        self._stage: Any = None
+        self._ready = 0  # how many rows the stage may hold before the sink must be asked again
+        self._is_open = np.zeros(streams or 1, bool)  # which streams have sent rows since a cut
+        self._cuts = np.zeros(streams or 1, bool)
+        self._is_closed = False
+
+    def add(self, row: Any, priorities: Any = None, *, mask: Any = None) -> None:
+        """Takes one step; with `streams=N`, one step of each stream that `mask` does not leave out.
+
+        The input is copied before this returns. It waits while too much is unacknowledged or a
+        rate limit holds writers back. If it raises, the step was not taken.
+        """
+        with self._lock:
+            if priorities is None is mask and (self._ready or self._resume()):
+                stage = self._stage
+                if self._streams is not None:
+                    if stage.put_plain(row, self._ready, self._every_lane):
+                        return
+                elif stage.count < self._ready and stage.put_one(row):
+                    if stage.varying_bytes > CHUNK_BYTES:
+                        self._ready = 0
+                    return
+            self._put(row, () if self._streams is None else (self._streams,), priorities, mask)
+
+    def extend(self, rows: Any, priorities: Any = None) -> None:
+        """Takes T steps, shaped [T, ...], or with `streams=N` shaped [T, N, ...]."""
+        with self._lock:
+            if self._streams is not None:
+                self._put(rows, (-1, self._streams), priorities, None)
+                return
+            is_ready = priorities is None and (self._ready or self._resume())
+            if not (is_ready and self._stage.put_plain(rows, self._ready, None)):
+                self._put(rows, (-1,), priorities, None)
+
+    def cut(self, mask: Any = None) -> None:
+        """Ends the trajectories of these streams, or of all, without marking them terminated."""
+        with self._lock:
+            self._check_open()
+            stage, streams = self._stage, len(self._keys)
+            if mask is None and streams == 1 and stage is not None and stage.count:
+                stage.cut[stage.count - 1] = True
+                return
+            chosen = np.ones(streams, bool) if mask is None else to_mask(mask, streams)
+            if stage is None:
+                return
+            newest = np.full(len(self._keys), -1)
+            newest[stage.lanes[: stage.count]] = np.arange(stage.count)
+            stage.cut[newest[chosen & (newest >= 0)]] = True
+            self._cuts |= chosen & (newest < 0) & self._is_open
+            self._sink.expect()
+
+    def flush(self) -> None:
+        """Returns when every step so far is stored. It does not wait for rate credit."""
+        with self._lock:
+            self._send()
+            self._sink.flush()
+
+    def close(self) -> None:
+        """Cuts every stream and flushes."""
+        with self._lock:
+            if self._is_closed:
+                return
+            self.cut()
+            self._is_closed, self._ready = True, 0
+            self.flush()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise ConfigError(
+            "A writer stays in its process. Send the handle, and call writer() there."
+        )
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise Closed("This writer is closed. Call writer() for a new one.")
+
+    def _resume(self) -> bool:
+        """Opens the stage again after its rows were sent, if the next ones may go the quick way."""
+        stage = self._stage
+        if stage is None or stage.layout is not self._buffer._layout or self._sink.may_refuse:
+            return False
+        self._check_open()
+        self._send()
+        self._ready = min(self._sink.admit(), stage.room)
+        self._sink.expect()
+        return True
+
+    def _put(self, rows: Any, expected: tuple[int, ...], priorities: Any, mask: Any) -> None:
+        self._check_open()
+
+        def check(layout: Layout) -> tuple[list[Any], np.ndarray, np.ndarray | None]:
+            leading, values = many_values(layout, rows, len(expected))
+            if self._streams is not None and leading[-1] != self._streams:
+                raise SchemaError(
+                    f'field "{label(layout.columns[0].key)}": the axis of streams has '
+                    f"{leading[-1]}, but this writer has {self._streams}. Nothing was stored."
+                )
+            lanes = self._every_lane
+            if expected and expected[0] < 0:
+                lanes = np.tile(lanes, leading[0])
+            given = None if priorities is None else to_priorities(priorities, leading or (1,))
+            if mask is None:
+                return values, lanes, given
+            kept = np.flatnonzero(to_mask(mask, len(lanes)))
+            values = [[v[i] for i in kept] if isinstance(v, list) else v[kept] for v in values]
+            return values, lanes[kept], None if given is None else given[kept]
+
+        layout, (values, lanes, given) = self._buffer._fit(rows, len(expected), check)
+        if given is not None and not self._buffer._takes_priorities():
+            given = None
+        stage, spec = self._stage, self._buffer._spec
+        budget = row_budget(spec, layout, self._shards)
+        # Rows that max_bytes may refuse go alone, or they would take earlier steps with them.
+        is_risky = budget < math.inf and largest_row(layout, values) > budget
+        is_stale = stage is None or stage.layout is not layout
+        if is_stale or is_risky or stage.count + len(lanes) > self._ready:
+            self._send()
+            allowed = self._sink.admit()
+            if is_stale:
+                stage = self._stage = Stage(layout, self._chunk_rows(layout), budget)
+            self._ready = 0 if self._sink.may_refuse else min(allowed, stage.room)
+        if is_risky or len(lanes) > self._ready:
+            self._ready = (
+                0  # first, since the sink expects no staged rows even if these are refused
+            )
+            chunk = encode(layout, values, self._keys, lanes, given)
+            self._buffer._check_max_bytes(chunk)
+            self._dispatch(chunk)
+            return
+        self._sink.expect()
+        stage.put_many(values, lanes, given)
+        if stage.varying_bytes > CHUNK_BYTES:
+            self._ready = 0
+
+    def _chunk_rows(self, layout: Layout) -> int:
+        spec = self._buffer._spec
+        row_bytes = layout.row_bytes + sum(column.nbytes for column in layout.outside)
+        # Shared and compressed parts shrink before they travel, so more of them fit a chunk.
+        budget = CHUNK_BYTES * (8 if layout.outside else 1)
+        rows = min(budget // row_bytes, CHUNK_ROWS)
+        if isinstance(spec.sampler, Queue):
+            rows = min(rows, spec.capacity // self._shards // 4)
+        return max(rows, 1)
+
+    def _send(self) -> None:
+        """Hands what is staged to the sink, without waiting."""
+        self._ready = 0
+        if self._stage is not None and (self._stage.count or np.count_nonzero(self._cuts)):
+            self._dispatch(self._stage.take(self._keys, self._sink.travels))
+
+    def _dispatch(self, chunk: Chunk) -> None:
+        if np.count_nonzero(self._cuts):
+            chunk.cuts = self._keys[self._cuts]
+        self._sink.send(chunk)
+        if chunk.cuts is not None:
+            self._is_open &= ~self._cuts
+            self._cuts[:] = False
+        self._is_open[chunk.lanes] = True
+
+
+def _check_streams(spec: Spec, streams: int) -> None:
+    held_back = streams * (span(spec.view) - 1)
+    text = (
+        f"{streams:,} streams keep {held_back:,} rows undrawable under {spec.view}, "
+        f"and the capacity is {spec.capacity:,}. Raise it, or use fewer streams."
+    )
+    if held_back >= spec.capacity and not serves_tails(spec.view):
+        raise ConfigError(text)
+    if held_back > 0.75 * spec.capacity and streams > 1:
+        warnings.warn(text, stacklevel=4)

@@ -1,0 +1,1 @@
+"""Starting, placing and ending a service on Ray."""
