@@ -52,7 +52,7 @@ class Load:
 
     def read(self, replay: "rb.Handle", size: int) -> None:
         def calls() -> Iterator[int]:
-            is_prioritized = isinstance(replay.spec.sampler, rb.Prioritized)
+            is_prioritized = replay.spec.sampler.uses_priorities
             for batch in replay.batches(size):
                 if is_prioritized:
                     replay.update_priorities(batch.ids, batch.ids % 7 + 1.0)

@@ -30,11 +30,11 @@ from raybuffer.core.ring.limit import (
     why_read_waits,
     why_write_waits,
 )
+from raybuffer.core.ring.opening import open_ring
 from raybuffer.core.ring.ring import Ring
 from raybuffer.core.rows.chunk import Chunk
 from raybuffer.core.rows.layout import Layout
-from raybuffer.core.samplers.queue import open_ring
-from raybuffer.core.spec import Queue, Spec, View, device_of, with_layout
+from raybuffer.core.spec import Spec, View, device_of, with_layout
 from raybuffer.core.stats import ShardStats, Stats
 from raybuffer.core.tensors import usable_device
 from raybuffer.core.verbs import Verbs
@@ -166,7 +166,7 @@ class Buffer(Verbs):
         return allowed
 
     def _apply(self, chunk: Chunk) -> int:
-        if isinstance(self._spec.sampler, Queue) and len(chunk):
+        if self._spec.sampler.takes_rows and len(chunk):
             check_write_size(self._spec, 1, len(chunk))
             census = self._ring.census()
             if not queue_takes(self._spec, census, census, len(chunk)):
@@ -237,7 +237,7 @@ class _LocalSink:
     def __init__(self, buffer: Buffer, writer: Writer) -> None:
         self._buffer, self._writer = buffer, writer
         self.travels = buffer._keeps_tensors
-        self.may_refuse = isinstance(buffer._spec.sampler, Queue)
+        self.may_refuse = buffer._spec.sampler.takes_rows
 
     def admit(self) -> int:
         self._buffer._settled()

@@ -20,6 +20,9 @@ TORCH_ON_CPU = "torch:cpu"
 class Rows:
     """A sample is one row."""
 
+    span = steps = 1
+    serves_tails = crosses_episodes = needs_neighbours = False
+
 
 @dataclass(frozen=True)
 class NStep:
@@ -33,6 +36,10 @@ class NStep:
     sums: tuple[Name, ...] = ("reward",)
     lasts: tuple[Name, ...] = ("next_obs",)
 
+    steps = 1
+    serves_tails = needs_neighbours = True
+    crosses_episodes = False
+
     def __post_init__(self) -> None:
         checks.settle(
             self,
@@ -43,6 +50,10 @@ class NStep:
         )
         if both := set(self.sums) & set(self.lasts):
             raise ConfigError(f'field "{label(both.pop())}" cannot be in both sums and lasts.')
+
+    @property
+    def span(self) -> int:
+        return self.n
 
 
 @dataclass(frozen=True)
@@ -56,6 +67,8 @@ class Window:
     cross_episodes: bool = False
     pad: bool = False
 
+    needs_neighbours = True
+
     def __post_init__(self) -> None:
         checks.settle(
             self,
@@ -64,6 +77,22 @@ class Window:
             pad=checks.flag("pad", self.pad),
         )
 
+    @property
+    def span(self) -> int:
+        return self.length
+
+    @property
+    def steps(self) -> int:
+        return self.length
+
+    @property
+    def serves_tails(self) -> bool:
+        return self.pad
+
+    @property
+    def crosses_episodes(self) -> bool:
+        return self.cross_episodes
+
 
 @dataclass(frozen=True)
 class Uniform:
@@ -71,8 +100,14 @@ class Uniform:
 
     replace: bool = True
 
+    takes_rows = uses_priorities = False
+
     def __post_init__(self) -> None:
         checks.settle(self, replace=checks.flag("replace", self.replace))
+
+    @property
+    def is_distinct(self) -> bool:
+        return not self.replace
 
 
 @dataclass(frozen=True)
@@ -83,6 +118,9 @@ class Prioritized:
     beta: float = 0.4
     eps: float = 1e-6
 
+    takes_rows = is_distinct = False
+    uses_priorities = True
+
     def __post_init__(self) -> None:
         names = ("alpha", "beta", "eps")
         checks.settle(self, **{name: checks.real(name, getattr(self, name)) for name in names})
@@ -91,6 +129,9 @@ class Prioritized:
 @dataclass(frozen=True)
 class Queue:
     """Oldest first, each row once. Writes wait while it is full."""
+
+    takes_rows = is_distinct = True
+    uses_priorities = False
 
 
 @dataclass(frozen=True)
@@ -153,9 +194,9 @@ class Spec:
             checks.settle(self, seed=checks.whole("seed", self.seed, 0, 2**64 - 1))
         if self.max_bytes is not None:
             checks.settle(self, max_bytes=checks.whole("max_bytes", self.max_bytes))
-        if isinstance(self.sampler, Queue) and self.limit.samples_per_insert is not None:
+        if self.sampler.takes_rows and self.limit.samples_per_insert is not None:
             raise ConfigError("A Queue serves each row once, so it takes no samples_per_insert.")
-        if isinstance(self.sampler, Queue) and self.max_bytes is not None:
+        if self.sampler.takes_rows and self.max_bytes is not None:
             raise ConfigError("A Queue never evicts, so it takes no max_bytes.")
         check_room(self, 1)
         if self.schema is not None:
@@ -172,20 +213,6 @@ def field_names(argument: str, names: Any) -> tuple[Name, ...]:
     if not isinstance(names, tuple | list | set | frozenset):
         raise ConfigError(f"{argument} must be field names, not {checks.shown(names)}.")
     return tuple(name_of(argument, name) for name in names)
-
-
-def span(view: View) -> int:
-    """How many steps a full sample covers."""
-    return view.n if isinstance(view, NStep) else view.length if isinstance(view, Window) else 1
-
-
-def serves_tails(view: View) -> bool:
-    """Whether a trajectory's last rows become short samples when it ends."""
-    return isinstance(view, NStep) or (isinstance(view, Window) and view.pad)
-
-
-def crosses_episodes(view: View) -> bool:
-    return isinstance(view, Window) and view.cross_episodes
 
 
 def device_of(storage: str | Disk) -> str | None:
@@ -235,16 +262,16 @@ def share(total: int, shard: int, shards: int) -> int:
 
 def most_samples(spec: Spec, view: View, shards: int) -> int:
     """How many samples a full buffer can have drawable at once."""
-    if serves_tails(view):
+    if view.serves_tails:
         return spec.capacity
-    if isinstance(spec.sampler, Queue):
-        return spec.capacity // span(view)
-    return spec.capacity - shards * (span(view) - 1)
+    if spec.sampler.takes_rows:
+        return spec.capacity // view.span
+    return spec.capacity - shards * (view.span - 1)
 
 
 def check_room(spec: Spec, shards: int) -> None:
     """Refuses a spec that could never be read when divided among that many shards."""
-    smallest, length = spec.capacity // shards, span(spec.view)
+    smallest, length = spec.capacity // shards, spec.view.span
     where = f"capacity {spec.capacity:,}" + (f" over {shards} shards" if shards > 1 else "")
     if smallest < length:
         raise ConfigError(f"{where} cannot hold one sample of {length:,} rows in each shard.")
@@ -265,7 +292,7 @@ def view_for_call(spec: Spec, view: Any) -> View:
     reach = {name: getattr(view, name) for name in ("n", "gamma", "length") if hasattr(view, name)}
     if type(view) is not type(spec.view) or view != dataclasses.replace(spec.view, **reach):
         raise ConfigError(f"view may differ from {spec.view} only in n, gamma or length: {view}.")
-    if span(view) > spec.capacity:
+    if view.span > spec.capacity:
         raise ConfigError(f"{view} is longer than the capacity of {spec.capacity:,} rows.")
     return view
 
@@ -286,13 +313,13 @@ def _check_fields(spec: Spec, layout: Layout) -> None:
     fields = layout.fields
     if device_of(spec.storage) and any(field.compress for field in fields.values()):
         raise ConfigError('compress="lz4" needs CPU or disk storage: the GPU cannot expand it.')
-    rows = max(spec.limit.min_size, span(spec.view))
+    rows = max(spec.limit.min_size, spec.view.span)
     if spec.max_bytes is not None and spec.max_bytes < layout.least_bytes * rows:
         raise ConfigError(
             f"max_bytes is {spec.max_bytes:,}, but the {rows:,} rows that min_size and the view "
             f"need take at least {layout.least_bytes * rows:,} bytes."
         )
-    if isinstance(spec.view, Rows):
+    if not spec.view.needs_neighbours:
         return
     for key in layout.unusable_flags:
         raise ConfigError(

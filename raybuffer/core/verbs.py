@@ -27,12 +27,9 @@ from raybuffer.core.rows.inferring import infer_schema
 from raybuffer.core.rows.layout import Layout, layout_of
 from raybuffer.core.spec import (
     NStep,
-    Prioritized,
     Spec,
     View,
     field_names,
-    serves_tails,
-    span,
     view_for_call,
     with_layout,
 )
@@ -337,7 +334,7 @@ class Verbs(ABC):
         self._check_max_bytes(chunk)
         if stream is None and n:
             view = self._spec.view
-            if n < span(view) and not (serves_tails(view) and chunk.flags[-1] & ENDED):
+            if n < view.span and not (view.serves_tails and chunk.flags[-1] & ENDED):
                 warnings.warn(
                     f"store() got a piece shorter than {view}, and each call is a trajectory of "
                     f"its own. To continue one over calls, use writer() or pass stream=.",
@@ -362,7 +359,7 @@ class Verbs(ABC):
         return np.array([-1 - (int.from_bytes(digest, "little") >> 1)])
 
     def _takes_priorities(self) -> bool:
-        if isinstance(self._spec.sampler, Prioritized):
+        if self._spec.sampler.uses_priorities:
             return True
         warnings.warn(
             f"Priorities have no effect under {self._spec.sampler}. Use sampler=Prioritized().",
@@ -371,10 +368,10 @@ class Verbs(ABC):
         return False
 
     def _beta(self) -> float:
-        return self._spec.sampler.beta if isinstance(self._spec.sampler, Prioritized) else 0.0
+        return getattr(self._spec.sampler, "beta", 0.0)
 
     def _batch_size(self, n: Any, view: View) -> int:
-        n = checks.whole("n", n, 1, MAX_BATCH // span(view))
+        n = checks.whole("n", n, 1, MAX_BATCH // view.span)
         check_batch_size(self._spec, view, n)
         return n
 

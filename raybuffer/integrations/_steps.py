@@ -104,7 +104,7 @@ def _listed(array: np.ndarray) -> Any:
 
 def require_room(buffer: rb.Buffer | rb.Handle, rows: int, source: str) -> None:
     """Refuses an import whose last rows would evict its first. A Queue makes them wait instead."""
-    if rows > buffer.spec.capacity and not isinstance(buffer.spec.sampler, rb.Queue):
+    if rows > buffer.spec.capacity and not buffer.spec.sampler.takes_rows:
         raise rb.ConfigError(
             f"{source} has {rows:,} rows, but the buffer's capacity is {buffer.spec.capacity:,}. "
             f"Nothing was stored."

@@ -57,7 +57,7 @@ class BatchDataset(IterableDataset):
         # A service deals each rank its own draws. Copies of a Buffer would all draw the same
         # ones, so there the ranks take turns; but a Queue would lose the rows that were skipped.
         is_copy = isinstance(self.buffer, rb.Buffer)
-        takes_turns = is_copy and not isinstance(self.buffer.spec.sampler, rb.Queue)
+        takes_turns = is_copy and not self.buffer.spec.sampler.takes_rows
         turn, turns = (self.rank, self.world_size) if takes_turns else (0, 1)
         with closing(self.buffer.batches(self.batch_size, **self._options)) as batches:
             for drawn in islice(zip(*[batches] * turns, strict=False), self.n_batches):

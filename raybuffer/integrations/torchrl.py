@@ -114,7 +114,7 @@ class ReplayBuffer:
         batch = resolve(self.buffer.sample(n, device=self.storage.device, timeout=self._timeout))
         spec, data = self.buffer.spec, _from_rows(batch.data)
         info = {"index": batch.ids}
-        if isinstance(spec.sampler, rb.Prioritized):
+        if spec.sampler.uses_priorities:
             info["priority_weight"] = batch.weights
         if isinstance(spec.view, rb.NStep):
             data["steps_to_next_obs"] = batch._steps.unsqueeze(-1)
@@ -125,12 +125,12 @@ class ReplayBuffer:
         return (data, info) if return_info else data
 
     def update_priority(self, index: Any, priority: Any) -> None:
-        if isinstance(self.buffer.spec.sampler, rb.Prioritized):
+        if self.buffer.spec.sampler.uses_priorities:
             self.buffer.update_priorities(index, priority)
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
         """Takes each sample's priority from what a loss wrote: the largest, if it wrote several."""
-        if not isinstance(self.buffer.spec.sampler, rb.Prioritized):
+        if not self.buffer.spec.sampler.uses_priorities:
             return
         priorities, index = self._priorities(_tensordict(data), 1), data.get("index", None)
         if priorities is None or index is None:
@@ -178,7 +178,7 @@ class ReplayBuffer:
 
     def _priorities(self, data: TensorDictBase, axes: int) -> np.ndarray | None:
         values = data.get(self.priority_key, None)
-        if values is None or not isinstance(self.buffer.spec.sampler, rb.Prioritized):
+        if values is None or not self.buffer.spec.sampler.uses_priorities:
             return None
         return values.unsqueeze(-1).flatten(axes).amax(-1).double().numpy(force=True)
 

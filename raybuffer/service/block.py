@@ -8,7 +8,6 @@ from raybuffer.core.memory.device import DeviceSource
 from raybuffer.core.memory.storage import Source
 from raybuffer.core.read.assembling import assembler
 from raybuffer.core.read.selection import Part, Selection, detach
-from raybuffer.core.ring.limit import takes_distinct
 from raybuffer.core.spec import Spec
 from raybuffer.core.tensors import as_tensor
 from raybuffer.service.mapping import Mapping
@@ -62,7 +61,7 @@ class Block:
         self.is_mapped = bool(self._mapped)
         self.batches = self.left = len(self._supplies[0].bounds) - 1
         self.casualties = 0
-        self._view, self._beta, self._distinct = spec.view, beta, takes_distinct(spec)
+        self._view, self._beta, self._distinct = spec.view, beta, spec.sampler.is_distinct
         layout = self._supplies[0].source.layout
         self._assemble = assembler(layout, spec.view, n, None)
         # A torn size must not even be looked at, so rows that have sizes are copied out first.

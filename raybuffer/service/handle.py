@@ -16,7 +16,7 @@ from raybuffer.core.read.batches import Batches
 from raybuffer.core.read.requests import Delivery, Fetch
 from raybuffer.core.rows.chunk import Chunk
 from raybuffer.core.rows.layout import Layout, layout_of
-from raybuffer.core.spec import Queue, Spec, View, check_room
+from raybuffer.core.spec import Spec, View, check_room
 from raybuffer.core.tensors import parse_device, usable_device
 from raybuffer.core.verbs import Verbs
 from raybuffer.core.write.writer import Writer
@@ -185,7 +185,7 @@ class Handle(Verbs):
     def _read(self, lead: int, method: str, caller: Caller, request: Draw, more: Any) -> Any:
         call, is_queue = (
             getattr(self._link.actors[lead], method),
-            isinstance(self._spec.sampler, Queue),
+            self._spec.sampler.takes_rows,
         )
         if self._spec.limit.samples_per_insert is None and not is_queue:
             return call.remote(seal(caller, request, more))

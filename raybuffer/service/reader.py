@@ -19,7 +19,7 @@ import ray
 from raybuffer.core.batch import Batch
 from raybuffer.core.errors import Closed, DataLost, NotReady
 from raybuffer.core.read.batches import Batches
-from raybuffer.core.spec import Prioritized, Queue, device_of
+from raybuffer.core.spec import device_of
 from raybuffer.service import ticker
 from raybuffer.service.block import Block
 from raybuffer.service.channel import WHY_SILENT, result_of
@@ -54,11 +54,9 @@ class Reader(Batches):
         super().__init__(self._next, device)
         self._handle, self._link, self._n, self._timeout = handle, handle._link, n, timeout
         spec = handle._spec
-        self._is_queue = isinstance(spec.sampler, Queue)
+        self._is_queue = spec.sampler.takes_rows
         self._prefetch = 0 if prefetch is None and self._is_queue else prefetch
-        self._most = (
-            MOST_PRIORITIZED_BATCHES if isinstance(spec.sampler, Prioritized) else MOST_BATCHES
-        )
+        self._most = MOST_PRIORITIZED_BATCHES if spec.sampler.uses_priorities else MOST_BATCHES
         self._id = secrets.randbits(63)
         # Under a ratio one shard keeps track of this reader's unused credit, in case it dies.
         self._home = None if spec.limit.samples_per_insert is None else self._link.lead()

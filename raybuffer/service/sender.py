@@ -9,7 +9,7 @@ import numpy as np
 
 from raybuffer.core.errors import NotReady
 from raybuffer.core.rows.chunk import CUT, ENDED, Chunk
-from raybuffer.core.spec import Queue, Spec, crosses_episodes
+from raybuffer.core.spec import Spec
 from raybuffer.core.write.router import Router
 from raybuffer.core.write.writer import CHUNK_ROWS, Writer
 from raybuffer.service import ticker
@@ -33,7 +33,7 @@ class Sender:
         if link.shards > 1:
             first = result_of(link.actors[link.lead(0)].first_shard.remote(streams))
             self._router = Router(spec, link.shards, first)
-        self._may_pin = self._router is not None and crosses_episodes(spec.view)
+        self._may_pin = self._router is not None and spec.view.crosses_episodes
         self._open: set[int] = set()  # the streams to keep from being cut as a dead writer's
         self._is_renewing = False
 
@@ -87,7 +87,7 @@ class Sender:
         newest = np.full(len(chunk.keys), -1)
         newest[chunk.lanes] = np.arange(len(chunk))
         keys, flags = chunk.keys[newest >= 0], chunk.flags[newest[newest >= 0]]
-        is_over = flags & (CUT if crosses_episodes(self.spec.view) else CUT | ENDED) > 0
+        is_over = flags & (CUT if self.spec.view.crosses_episodes else CUT | ENDED) > 0
         self._open.difference_update(keys[is_over].tolist())
         self._open.update(keys[~is_over].tolist())
         if self._open and not self._is_renewing:
@@ -118,7 +118,7 @@ class RemoteSink:
         self._channel = Channel(link.actors, self._fail)
         self._sender = Sender(link, self._channel, spec, len(writer._keys))
         self._is_send_due = False
-        self._is_queue = isinstance(spec.sampler, Queue)
+        self._is_queue = spec.sampler.takes_rows
 
     def admit(self) -> int:
         self._raise_failure()

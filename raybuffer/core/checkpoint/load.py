@@ -8,9 +8,9 @@ from raybuffer.core.errors import CheckpointError, ConfigError, StorageFull
 from raybuffer.core.field import flatten, label
 from raybuffer.core.memory.regions import Memory
 from raybuffer.core.ring.ids import MAX_ERAS, SHARD_SHIFT, era_of, first_id
+from raybuffer.core.ring.opening import open_ring
 from raybuffer.core.ring.ring import Ring
-from raybuffer.core.samplers.queue import open_ring
-from raybuffer.core.spec import Queue, Spec, share
+from raybuffer.core.spec import Spec, share
 from raybuffer.core.write.router import Router
 
 
@@ -41,7 +41,7 @@ def load_ring(
         is_foreign = next_id >> SHARD_SHIFT != index or era_of(next_id) == MAX_ERAS - 1
         if is_foreign or (saved.rows and manifest.spec.schema is None):
             raise CheckpointError(f"{file} is damaged: shard {index} does not fit the rest of it.")
-    if isinstance(spec.sampler, Queue):
+    if spec.sampler.takes_rows:
         most = spec.capacity * (2 if spec.capacity >= manifest.spec.capacity else 1)
         if manifest.rows > most:
             raise ConfigError(
@@ -63,7 +63,7 @@ def load_ring(
 def _load_shard(manifest: Manifest, ring: Ring) -> None:
     saved = manifest.shards[ring.shard]
     if ring.layout is not None:
-        most = ring.capacity * (2 if isinstance(ring.spec.sampler, Queue) else 1)
+        most = ring.capacity * (2 if ring.spec.sampler.takes_rows else 1)
         rows = min(saved.rows, most)
         # Each row goes back to its old slot, so that prioritized draws go on as they would have.
         ring.state.head = ring.state.tail = max(saved.counters.head - rows, 0) % ring.table.slots
@@ -84,7 +84,7 @@ def _reshard(manifest: Manifest, ring: Ring) -> None:
         return
     router = Router(ring.spec, ring.shards)
     total = manifest.rows
-    kept = total if isinstance(ring.spec.sampler, Queue) else min(total, ring.spec.capacity)
+    kept = total if ring.spec.sampler.takes_rows else min(total, ring.spec.capacity)
     before = 0
     for index, saved in enumerate(manifest.shards):
         # Each saved shard gives up the same fraction of its oldest rows.

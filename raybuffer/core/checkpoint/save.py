@@ -30,7 +30,7 @@ from raybuffer.core.checkpoint.manifest import (
 )
 from raybuffer.core.errors import CheckpointError
 from raybuffer.core.ring.ring import Ring
-from raybuffer.core.spec import Queue, Spec, spec_to_json
+from raybuffer.core.spec import Spec, spec_to_json
 
 SEGMENT_BYTES = 8 << 20
 _OWN_FILE = re.compile(rf"\d+-(index|rows-\d+)\.safetensors|{re.escape(MANIFEST)}")
@@ -67,7 +67,7 @@ class Snapshot:
         if ring.priorities:
             self._index["priorities"] = table.priorities[self._slots]
         rows = max(SEGMENT_BYTES * ring.size // ring.nbytes, 1)
-        shared = 0 if isinstance(ring.spec.sampler, Queue) else self._share(earlier, rows)
+        shared = 0 if ring.spec.sampler.takes_rows else self._share(earlier, rows)
         starts = np.arange(shared, len(self._slots), rows)
         positions = table.positions_of(self._slots[starts]).tolist()
         self._pending.extend(

@@ -9,7 +9,7 @@ from raybuffer.core.memory.regions import Memory, carve, lay_out
 from raybuffer.core.rows.chunk import NO_BYTES, Packed, compact
 from raybuffer.core.rows.copying import copy_blobs
 from raybuffer.core.rows.layout import Column, Layout, inline_view
-from raybuffer.core.spec import Prioritized, Queue, Spec, device_of
+from raybuffer.core.spec import Spec, device_of
 
 # The header's words. A floor is published before any row below it is overwritten.
 TOKEN, FLOOR_ID, FLOOR_POSITION, HEAD, TAIL, BEAT = range(6)
@@ -17,7 +17,7 @@ TOKEN, FLOOR_ID, FLOOR_POSITION, HEAD, TAIL, BEAT = range(6)
 
 def table_places(spec: Spec, layout: Layout, slots: int) -> tuple[dict[str, Any], int]:
     """The arrays that define a ring's rows. Everything else about them can be worked out again."""
-    weighted, queued = isinstance(spec.sampler, Prioritized), isinstance(spec.sampler, Queue)
+    weighted, queued = spec.sampler.uses_priorities, spec.sampler.takes_rows
     return lay_out(
         [
             ("header", (6,), np.int64),

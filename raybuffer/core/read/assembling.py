@@ -16,7 +16,7 @@ from raybuffer.core.read.varying import owned, padded, varying_values
 from raybuffer.core.rows.compression import EXPANDER, damaged
 from raybuffer.core.rows.copying import IN_ORDER, gather_inline, gather_parts
 from raybuffer.core.rows.layout import Column, Layout
-from raybuffer.core.spec import NStep, View, Window, span
+from raybuffer.core.spec import NStep, View, Window
 from raybuffer.core.tensors import as_tensor, moved
 
 _from_numpy = torch.from_numpy
@@ -131,7 +131,7 @@ class Assembler:
         for index, column in enumerate(self._sums):
             sums = self._scatter(parts, [part.selection.sums[index] for part in parts])
             fields[column.key] = moved(as_tensor(sums), batch._device)
-        steps = span(self._view) if isinstance(self._view, Window) else 1
+        steps = self._view.steps
         for column in self._varying:
             values: list[Any] = [None] * (self._n * steps)
             for part in parts:

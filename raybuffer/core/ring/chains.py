@@ -13,7 +13,7 @@ import numpy as np
 from raybuffer.core.memory.pages import untouched_zeros
 from raybuffer.core.native import kernel
 from raybuffer.core.rows.chunk import CUT, ENDED
-from raybuffer.core.spec import MAX_LENGTH, View, Window, crosses_episodes, serves_tails, span
+from raybuffer.core.spec import MAX_LENGTH, View, Window
 
 # A row's status. COVERED is inside a queue's window; GONE was taken, or can never be served.
 WAITING, READY, COVERED, GONE = range(4)
@@ -35,8 +35,8 @@ class Links:
         # longer[k] counts the chains that hold back their last rows and have more than k of them.
         # From it follows the number of samples of any other length.
         self._longer = np.zeros(min(slots, MAX_LENGTH), np.int64)
-        self._length, self.tails = span(view), serves_tails(view)
-        ends = CUT if crosses_episodes(view) else CUT | ENDED
+        self._length, self.tails = view.span, view.serves_tails
+        ends = CUT if view.crosses_episodes else CUT | ENDED
         tiles = queued and isinstance(view, Window)
         self._counts = np.array([self._length, self.tails, tiles, ends, 0, 0, 0, -1, 0], np.int64)
         self._arrays = self.rows, self.status, self.chains, self._longer, self._counts

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from raybuffer.core.errors import ConfigError, SchemaError
-from raybuffer.core.spec import Limit, Queue, Rows, Spec, Uniform, View, most_samples, span
+from raybuffer.core.spec import Limit, Spec, View, most_samples
 
 
 class Census(NamedTuple):
@@ -37,14 +37,9 @@ def balance(limit: Limit, census: Census) -> float:
     return limit.samples_per_insert * (census.made - limit.min_size) - census.drawn
 
 
-def takes_distinct(spec: Spec) -> bool:
-    sampler = spec.sampler
-    return not sampler.replace if isinstance(sampler, Uniform) else isinstance(sampler, Queue)
-
-
 def check_batch_size(spec: Spec, view: View, n: int) -> None:
     """Refuses a batch that no amount of waiting could fill."""
-    if takes_distinct(spec) and n > most_samples(spec, view, 1):
+    if spec.sampler.is_distinct and n > most_samples(spec, view, 1):
         raise ConfigError(
             f"{spec.sampler} serves no row twice in a batch, "
             f"so a capacity of {spec.capacity:,} cannot fill a batch of {n:,} of {view}."
@@ -53,10 +48,10 @@ def check_batch_size(spec: Spec, view: View, n: int) -> None:
 
 def check_write_size(spec: Spec, shards: int, rows: int) -> None:
     """Refuses a write that a queue could never take whole."""
-    if not isinstance(spec.sampler, Queue):
+    if not spec.sampler.takes_rows:
         return
     most = spec.capacity
-    if not isinstance(spec.view, Rows):  # a trajectory goes to one shard
+    if spec.view.needs_neighbours:  # a trajectory goes to one shard
         most = min(most, 2 * (spec.capacity // shards))
     if rows > most:
         raise SchemaError(
@@ -67,7 +62,7 @@ def check_write_size(spec: Spec, shards: int, rows: int) -> None:
 
 def lacking(spec: Spec, census: Census, n: int) -> int:
     """How many more samples must become drawable before a batch of n can be drawn."""
-    distinct = n if takes_distinct(spec) else 1
+    distinct = n if spec.sampler.is_distinct else 1
     return max(spec.limit.min_size - census.asked, distinct - census.asked, 0)
 
 
@@ -75,7 +70,7 @@ def batches_allowed(spec: Spec, census: Census, n: int, most: int) -> int:
     """How many batches of n may be drawn now. Each is admitted in turn, and may overshoot."""
     if lacking(spec, census, n):
         return 0
-    if isinstance(spec.sampler, Queue):
+    if spec.sampler.takes_rows:
         return min(most, (census.asked - max(n, spec.limit.min_size)) // n + 1)
     if spec.limit.samples_per_insert is None:
         return most
@@ -112,10 +107,10 @@ def why_read_waits(spec: Spec, view: View, census: Census, n: int) -> str:
     needed = census.asked + lacking(spec, census, n)
     asker = "min_size asks for" if needed == spec.limit.min_size else f"a batch of {n:,} needs"
     text = f"The reader waits for rows: {census.asked:,} of the {needed:,} samples that {asker}."
-    if census.size > census.asked and span(view) > 1:
+    if census.size > census.asked and view.span > 1:
         text += (
             f" {census.size - census.asked:,} of the {census.size:,} rows held start no sample of "
-            f"{span(view)} steps: each stream and episode holds back its last {span(view) - 1}."
+            f"{view.span} steps: each stream and episode holds back its last {view.span - 1}."
         )
     if census.size >= census.capacity:
         return f"{text} The buffer is full, so raise its capacity or use fewer streams."
@@ -123,7 +118,7 @@ def why_read_waits(spec: Spec, view: View, census: Census, n: int) -> str:
 
 
 def why_write_waits(spec: Spec, census: Census) -> str:
-    if isinstance(spec.sampler, Queue):
+    if spec.sampler.takes_rows:
         text = (
             f"The writer waits for readers: the queue holds {census.size:,} rows "
             f"of {census.capacity:,}."

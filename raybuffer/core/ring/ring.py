@@ -23,13 +23,9 @@ from raybuffer.core.samplers.uniform import draw_uniform
 from raybuffer.core.spec import (
     NStep,
     Prioritized,
-    Queue,
-    Rows,
     Spec,
-    Uniform,
     View,
     share,
-    span,
 )
 
 Array = np.ndarray
@@ -40,9 +36,9 @@ _NONE_SKIPPED = np.empty(0, bool)
 
 def slots_for(spec: Spec, capacity: int) -> int:
     """A queue has spare slots, for a write that overshoots and for holes between its streams."""
-    if not isinstance(spec.sampler, Queue):
+    if not spec.sampler.takes_rows:
         return capacity
-    return capacity * (2 if isinstance(spec.view, Rows) else 4)
+    return capacity * (4 if spec.view.needs_neighbours else 2)
 
 
 def bookkeeping_bytes(spec: Spec, layout: Layout) -> int:
@@ -50,9 +46,9 @@ def bookkeeping_bytes(spec: Spec, layout: Layout) -> int:
     return (
         17  # its id, stream and flags
         + (16 * layout.references + 8 if layout.outside else 0)
-        + (0 if isinstance(spec.view, Rows) else linking.BYTES_PER_ROW)
+        + (linking.BYTES_PER_ROW if spec.view.needs_neighbours else 0)
         + (8 + weighing.BYTES_PER_ROW if isinstance(spec.sampler, Prioritized) else 0)
-        + (8 if isinstance(spec.sampler, Queue) else 0)
+        + (8 if spec.sampler.takes_rows else 0)
     )
 
 
@@ -120,9 +116,9 @@ class Ring:
     def drawable(self, view: View | None = None) -> int:
         if self.links is None:
             return self.size
-        if view is None or span(view) == span(self.spec.view):
+        if view is None or view.span == self.spec.view.span:
             return self.links.ready
-        return self.links.drawable(span(view), self.size)
+        return self.links.drawable(view.span, self.size)
 
     def census(self, view: View | None = None) -> Census:
         state, mass = self.state, self.priorities.mass if self.priorities else 0.0
@@ -256,8 +252,8 @@ class Ring:
         if self.priorities and self.priorities.mass > 0:
             return self.select(*self.priorities.draw(rng, n), view)
         drawable = self.drawable(view)
-        length = 0 if self.links is None or span(view) == span(self.spec.view) else span(view)
-        replace = not isinstance(self.spec.sampler, Uniform) or self.spec.sampler.replace
+        length = 0 if self.links is None or view.span == self.spec.view.span else view.span
+        replace = not self.spec.sampler.is_distinct
         among = state.tail % table.slots, state.head - state.tail, table.slots
         starts = draw_uniform(rng, *among, n, drawable, self.links, length, replace)
         return self.select(starts, 1 / drawable, view)
@@ -265,9 +261,9 @@ class Ring:
     def select(self, starts: Array, probabilities: Array | float, view: View) -> Selection:
         """Expands the rows in these slots into samples of the view."""
         ids = self.table.ids_of(starts)
-        if self.links is None or isinstance(view, Rows):
+        if self.links is None or not view.needs_neighbours:
             return Selection(ids, starts[:, None], probabilities)
-        walked = Selection(ids, self.links.walk(starts, span(view)), probabilities)
+        walked = Selection(ids, self.links.walk(starts, view.span), probabilities)
         if isinstance(view, NStep):
             return n_step(self.table.storage, self.table.flags, view, walked)
         return walked
@@ -336,8 +332,8 @@ class Ring:
     def _start_empty(self) -> None:
         spec = self.spec
         self.open_streams, self._prune_at = {}, 64
-        if not isinstance(spec.view, Rows):
-            self.links = Links(spec.view, self.table.slots, isinstance(spec.sampler, Queue))
+        if spec.view.needs_neighbours:
+            self.links = Links(spec.view, self.table.slots, spec.sampler.takes_rows)
         if isinstance(spec.sampler, Prioritized):
             status = self.links.status if self.links else NO_BYTES
             self.priorities = Priorities(spec.sampler, self.table.priorities, status)

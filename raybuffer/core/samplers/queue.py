@@ -4,14 +4,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from raybuffer.core.memory.regions import Memory
-from raybuffer.core.memory.table import State
 from raybuffer.core.native import kernel
 from raybuffer.core.read.selection import Selection
 from raybuffer.core.ring.chains import GONE, READY
 from raybuffer.core.ring.ring import Ring
 from raybuffer.core.rows.chunk import CUT, Chunk
-from raybuffer.core.spec import Queue, Spec, View, Window
+from raybuffer.core.spec import View, Window
 
 Array = np.ndarray
 
@@ -75,13 +73,6 @@ class QueueRing(Ring):
         table.taken[table.live_slots()] = 0
         self._rebuild()
         self.commit()  # the next write may overwrite the originals
-
-
-def open_ring(
-    spec: Spec, memory: Memory, shard: int = 0, shards: int = 1, state: State | None = None
-) -> Ring:
-    kind = QueueRing if isinstance(spec.sampler, Queue) else Ring
-    return kind(spec, memory, shard, shards, state)
 
 
 @kernel

@@ -10,7 +10,7 @@ import numpy as np
 
 from raybuffer.core.native import kernel
 from raybuffer.core.rows.chunk import CUT, ENDED, Chunk
-from raybuffer.core.spec import Rows, Spec, crosses_episodes, share
+from raybuffer.core.spec import Spec, share
 
 Array = np.ndarray
 
@@ -24,8 +24,8 @@ class Router:
         self.loads = np.zeros(shards, np.int64)
         self.homes: dict[int, tuple[int, int]] = {}  # each stream's shard, and its rows there
         self._order = (np.arange(shards) + first) % shards
-        self._ends = CUT if crosses_episodes(spec.view) else CUT | ENDED
-        self._needs_neighbours = not isinstance(spec.view, Rows)
+        self._ends = CUT if spec.view.crosses_episodes else CUT | ENDED
+        self._needs_neighbours = spec.view.needs_neighbours
         # Rows that need no neighbours move after a run that is short beside a shard.
         self._run = _FOR_EVER if self._needs_neighbours else max(int(self.capacities[-1]) // 64, 1)
 

@@ -17,7 +17,7 @@ from raybuffer.core.rows.chunk import Chunk
 from raybuffer.core.rows.converting import to_mask, to_priorities
 from raybuffer.core.rows.encoding import encode
 from raybuffer.core.rows.layout import Layout
-from raybuffer.core.spec import Queue, Spec, serves_tails, span
+from raybuffer.core.spec import Spec
 from raybuffer.core.write.stage import Stage, largest_row
 
 if TYPE_CHECKING:
@@ -203,7 +203,7 @@ class Writer:
         # Shared and compressed parts shrink before they travel, so more of them fit a chunk.
         budget = CHUNK_BYTES * (8 if layout.outside else 1)
         rows = min(budget // row_bytes, CHUNK_ROWS)
-        if isinstance(spec.sampler, Queue):
+        if spec.sampler.takes_rows:
             rows = min(rows, spec.capacity // self._shards // 4)
         return max(rows, 1)
 
@@ -224,12 +224,12 @@ class Writer:
 
 
 def _check_streams(spec: Spec, streams: int) -> None:
-    held_back = streams * (span(spec.view) - 1)
+    held_back = streams * (spec.view.span - 1)
     text = (
         f"{streams:,} streams keep {held_back:,} rows undrawable under {spec.view}, "
         f"and the capacity is {spec.capacity:,}. Raise it, or use fewer streams."
     )
-    if held_back >= spec.capacity and not serves_tails(spec.view):
+    if held_back >= spec.capacity and not spec.view.serves_tails:
         raise ConfigError(text)
     if held_back > 0.75 * spec.capacity and streams > 1:
         warnings.warn(text, stacklevel=4)

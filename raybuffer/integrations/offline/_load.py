@@ -87,7 +87,7 @@ def load_dataset(
             for rows, labels in _read(name, opened):
                 steps.extend(rows, labels)
                 bar.advance(task, len(labels))
-    if not isinstance(target.spec.sampler, rb.Queue) and len(target) < opened.rows:
+    if not target.spec.sampler.takes_rows and len(target) < opened.rows:
         warnings.warn(
             f"The buffer kept {len(target):,} of the {opened.rows:,} rows of {name}: max_bytes, "
             f"or a shard's part of the capacity, was reached.",

@@ -15,7 +15,6 @@ from ray.rllib.utils.replay_buffers.base import ReplayBufferInterface
 import raybuffer as rb
 from raybuffer.core import checks
 from raybuffer.core.checkpoint.manifest import read_manifest
-from raybuffer.core.spec import span
 from raybuffer.core.verbs import resolve
 from raybuffer.integrations._common import open_buffer
 from raybuffer.integrations.rllib import _nstep
@@ -142,7 +141,7 @@ class EpisodeReplayBuffer(ReplayBufferInterface, metaclass=_Named):
 
     def update_priorities(self, priorities: Any, module_id: Any = None) -> None:
         """Gives the last batch's rows these TD errors. A uniform buffer ignores them."""
-        if isinstance(self.buffer.spec.sampler, rb.Prioritized):
+        if self.buffer.spec.sampler.uses_priorities:
             if self._last_ids is None:
                 raise rb.ConfigError("update_priorities is for the last batch, but there is none.")
             self.buffer.update_priorities(self._last_ids, priorities)
@@ -200,7 +199,7 @@ class EpisodeReplayBuffer(ReplayBufferInterface, metaclass=_Named):
         """Changes to a view that serves any n up to `steps`, and any gamma."""
         with tempfile.TemporaryDirectory() as folder:
             self._save(folder)
-            self._reopen(folder, rb.Window(max(steps, span(self.buffer.spec.view)), pad=True))
+            self._reopen(folder, rb.Window(max(steps, self.buffer.spec.view.span), pad=True))
 
     def _reopen(self, path: str, view: Any) -> None:
         """Replaces its own buffer with a checkpoint's rows. If that fails, the old one stays."""
@@ -225,7 +224,7 @@ def _check_algorithm(algorithm: Any) -> None:
 
 
 def _check_given(spec: rb.Spec, capacity: Any, alpha: Any) -> None:
-    if isinstance(spec.sampler, rb.Queue):
+    if spec.sampler.takes_rows:
         raise rb.ConfigError("Replay needs a Uniform or Prioritized buffer, but this is a Queue.")
     held = {"capacity": spec.capacity, "alpha": getattr(spec.sampler, "alpha", 0)}
     for name, asked in {"capacity": capacity, "alpha": alpha}.items():

@@ -21,8 +21,8 @@ from raybuffer.core.memory.regions import Memory, Region, disk_file
 from raybuffer.core.memory.storage import TOKEN
 from raybuffer.core.memory.table import State
 from raybuffer.core.ring.ids import era_of, first_id
+from raybuffer.core.ring.opening import open_ring
 from raybuffer.core.ring.ring import Ring
-from raybuffer.core.samplers.queue import open_ring
 from raybuffer.core.spec import Disk, Spec, device_of, spec_from_json, spec_to_json
 from raybuffer.service.memory_files import memory_file, why_unavailable
 from raybuffer.service.notices import no_crash_survival

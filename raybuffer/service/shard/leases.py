@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 from raybuffer.core.ring.ring import Ring
-from raybuffer.core.spec import Queue, Spec, serves_tails, span
+from raybuffer.core.spec import Spec
 
 RENEW_SECONDS = 2
 LEASE_SECONDS = 10
@@ -13,7 +13,7 @@ LEASE_SECONDS = 10
 
 def needs_cuts(spec: Spec) -> bool:
     """Whether an open stream holds back samples, or takes up room that only a cut gives back."""
-    return serves_tails(spec.view) or (isinstance(spec.sampler, Queue) and span(spec.view) > 1)
+    return spec.view.serves_tails or (spec.sampler.takes_rows and spec.view.span > 1)
 
 
 class Leases:

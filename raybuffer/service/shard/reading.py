@@ -17,11 +17,10 @@ from raybuffer.core.ring.limit import (
     Census,
     batches_allowed,
     lacking,
-    takes_distinct,
     total,
     why_read_waits,
 )
-from raybuffer.core.spec import Queue, View, Window, span, view_for_call
+from raybuffer.core.spec import View, view_for_call
 from raybuffer.service.mapping import token_of
 from raybuffer.service.wait import Wait
 from raybuffer.service.wire import Caller, Draw, Share, Ticket, freeze, thaw_share
@@ -78,7 +77,7 @@ class Reading:
 
     async def _census(self, caller: Caller, request: Draw) -> dict[int, tuple[Census, int]]:
         call = "census", caller, request.view, request.ticket
-        if isinstance(self._shard.ring.spec.sampler, Queue) and self._shard.may_get_repeats:
+        if self._shard.ring.spec.sampler.takes_rows and self._shard.may_get_repeats:
             # Even a shard that is down may hold rows that it took for this very call.
             return dict(enumerate(await self._peers.every(*call)))
         return await self._peers.all(*call)
@@ -90,7 +89,7 @@ class Reading:
         ring, n, whole = self._shard.ring, request.n, total(censuses)
         spec, sizes = ring.spec, np.array([census.asked for census in censuses])
         most = self._most_batches(request, view)
-        if isinstance(spec.sampler, Queue):
+        if spec.sampler.takes_rows:
             if any(taken):
                 batches, rest = divmod(sum(taken), n)
                 if rest == 0:
@@ -106,7 +105,7 @@ class Reading:
             return None
         if len(censuses) == 1:
             return np.full((batches, 1), n)
-        if takes_distinct(spec):
+        if spec.sampler.is_distinct:
             return _splitter(whole).multivariate_hypergeometric(sizes, n, size=batches)
         return _splitter(whole).multinomial(n, _fractions(censuses), size=batches)
 
@@ -114,7 +113,7 @@ class Reading:
         layout = self._shard.ring.layout
         if request.batches == 1 or layout is None:
             return 1
-        steps = request.n * (span(view) if isinstance(view, Window) else 1)
+        steps = request.n * view.steps
         if len(request.mapped or ()) == self._peers.count:
             return max(min(request.batches, BLOCK_BYTES // (16 * steps)), 1)
         row_bytes = max(
@@ -138,13 +137,13 @@ class Reading:
             fractions = _fractions(censuses).tolist()
             asked = np.flatnonzero(counts.any(axis=0)).tolist()
             calls = {index: (request, counts[:, index], fractions[index]) for index in asked}
-            if isinstance(shard.ring.spec.sampler, Queue):  # one that is down may have taken rows
+            if shard.ring.spec.sampler.takes_rows:  # one that is down may have taken rows
                 shares = list(itertools.chain(*await peers.gather("shares", calls)))
             else:
                 shares = list(itertools.chain(*(await peers.each("shares", calls)).values()))
         if sum(len(share.selection.ids) for share in shares) != batches * request.n:
             return None
-        if not isinstance(shard.ring.spec.sampler, Queue):
+        if not shard.ring.spec.sampler.takes_rows:
             if not self._charged(request.ticket):
                 shard.ring.state.sampled += batches * request.n
                 shard.ring.state.drawn += batches * request.n
@@ -226,9 +225,9 @@ class Reading:
         shard, ring = self._shard, self._shard.ring
         view, spec, samples = request.view or ring.spec.view, ring.spec, int(counts.sum())
         self._check_size(int(counts.max()), view)
-        if isinstance(spec.sampler, Queue):
+        if spec.sampler.takes_rows:
             return self._take(request, samples)
-        drawable, distinct = ring.drawable(view), takes_distinct(spec)
+        drawable, distinct = ring.drawable(view), spec.sampler.is_distinct
         if drawable < (counts.max() if distinct else 1):
             return []
 
@@ -283,7 +282,7 @@ class Reading:
 
     def _check_size(self, samples: int, view: View) -> None:
         """Running out of memory would kill the shard, and Ray would then repeat the call."""
-        ring, rows = self._shard.ring, samples * (span(view) if isinstance(view, Window) else 1)
+        ring, rows = self._shard.ring, samples * view.steps
         if (nbytes := rows * ring.nbytes // max(ring.size, 1)) > self._most_bytes:
             raise ConfigError(
                 f"This read needs {size_text(nbytes)} from one shard, over the limit of "

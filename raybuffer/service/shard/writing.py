@@ -16,7 +16,6 @@ from raybuffer.core.rows.checking import many_values
 from raybuffer.core.rows.chunk import Chunk
 from raybuffer.core.rows.encoding import encode
 from raybuffer.core.rows.layout import Layout
-from raybuffer.core.spec import Queue
 from raybuffer.service.shard.inbox import Client
 from raybuffer.service.wait import Wait
 from raybuffer.service.wire import Caller, Ticket
@@ -92,7 +91,7 @@ class Writing:
     async def _admit(self, client: Client, number: int, rows: int, terms: Terms) -> None:
         spec, wait = self._shard.ring.spec, Wait(terms.timeout)
         has_ratio = spec.limit.samples_per_insert is not None and not terms.has_credit
-        if not has_ratio and not isinstance(spec.sampler, Queue):
+        if not has_ratio and not spec.sampler.takes_rows:
             return
         earlier = [held for other, held in client.held.items() if other < number]
 
@@ -119,7 +118,7 @@ class Writing:
 
         def fits(whole: Census) -> bool:
             ring = self._shard.ring
-            if isinstance(ring.spec.sampler, Queue):
+            if ring.spec.sampler.takes_rows:
                 return queue_takes(ring.spec, ring.census(), whole, rows)
             return self._allowed(whole) > 0
 
