@@ -1,6 +1,7 @@
 """Timing shared by every benchmark. It needs only the standard library, so any environment can
 import it."""
 
+import ctypes
 import os
 import platform
 import statistics
@@ -23,10 +24,45 @@ def window_times(operation, seconds=0.3, windows=3, finish=None, least_calls=3):
     acknowledged. Windows follow each other and the warm-up without a pause, so a reader cannot
     prefetch off the clock.
     """
-    operation()  # the first call may compile or connect
-    cost = _window(operation, seconds / 2, finish, least_calls, stride=1)
-    stride = max(1, int(1000 / cost))  # read the clock about once a millisecond
+    stride = _warm_up(operation, seconds, finish, least_calls)
     return [_window(operation, seconds, finish, least_calls, stride) for _ in range(windows)]
+
+
+def one_window(operation, seconds, finish=None, pids=(), ramp=0):
+    """Microseconds a call: its "time", and with `pids` also the "cpu" that those processes spent.
+
+    The warm-up uses up what a reader prefetched while it waited for its turn. Before it come
+    `ramp` calls, or as many as ten windows hold, in which the reader gets back to full speed.
+    """
+    deadline = time.perf_counter() + 10 * seconds
+    for _ in range(ramp):
+        if time.perf_counter() < deadline:
+            operation()
+    stride = _warm_up(operation, seconds, finish, least_calls=3)
+    spent, start = processor_seconds(pids), time.perf_counter()
+    cost = _window(operation, seconds, finish, 3, stride)
+    cores = (processor_seconds(pids) - spent) / (time.perf_counter() - start)
+    return {"time": cost, "cpu": cost * cores} if pids else {"time": cost}
+
+
+def in_turns(sides, rounds):
+    """What each function of a dict gave in each round. Every other round goes backward, so that a
+    steady drift favours none of them."""
+    results = {name: [] for name in sides}
+    for number in range(rounds):
+        for name in reversed(sides) if number % 2 else sides:
+            results[name].append(sides[name]())
+    return results
+
+
+def processor_seconds(pids):
+    """Spent by all their threads. /proc counts in ticks of 10 ms, too coarse for a short window."""
+    seconds, clock = 0, ctypes.c_int()
+    for pid in pids:
+        if error := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
+            raise OSError(error, f"Process {pid} has no clock: {os.strerror(error)}")
+        seconds += time.clock_gettime(clock.value)
+    return seconds
 
 
 def timed_together(operations, seconds=0.1, windows=7):
@@ -70,6 +106,12 @@ def markdown(header, rows):
     """A Markdown table."""
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def _warm_up(operation, seconds, finish, least_calls):
+    """Gives the number of calls after which to read the clock: about a millisecond's worth."""
+    operation()  # the first call may compile or connect
+    return max(1, int(1000 / _window(operation, seconds / 2, finish, least_calls, stride=1)))
 
 
 def _window(operation, seconds, finish, least_calls, stride):

@@ -30,6 +30,10 @@ class Workload:
     def batch_shape(self):
         return (self.batch, self.window) if self.window else (self.batch,)
 
+    @property
+    def batch_bytes(self):
+        return math.prod(self.batch_shape) * self.row_bytes
+
     def holding(self, rows):
         """The same with about that many rows, in whole episodes."""
         return dataclasses.replace(self, held=max(2, round(rows / EPISODE)) * EPISODE)
@@ -80,12 +84,17 @@ class Workload:
 
 @dataclass(frozen=True)
 class Operation:
-    """`run()` does the workload's operation once. `finish()` waits for what is unacknowledged."""
+    """`run()` does the workload's operation once. `finish()` waits for what is unacknowledged.
+
+    `verify()` runs afterwards, off the clock, and raises if something else was timed.
+    """
 
     contestant: str
     run: Callable
     finish: Callable | None = None
     note: str = ""
+    verify: Callable | None = None
+    ramp: int = 0  # the calls that it may take to reach full speed after a pause
 
 
 def tensors(arrays):

@@ -6,7 +6,6 @@ import torch
 from workloads import ALPHA, BETA, Operation
 
 import raybuffer as rb
-from raybuffer.core.verbs import resolve
 
 
 def operations(workload, wanted):
@@ -26,9 +25,18 @@ def spec_of(workload, **changes):
     return rb.Spec(workload.held, **parts | changes)
 
 
+def resolve(replay, result):
+    """The value of what a `Buffer` or a `Handle` returned."""
+    if isinstance(replay, rb.Buffer):
+        return result
+    import ray
+
+    return ray.get(result)
+
+
 def filled(replay, workload):
     for stored in [replay.store(block) for block in workload.blocks()]:
-        resolve(stored)
+        resolve(replay, stored)
     return replay
 
 
@@ -65,7 +73,7 @@ def reader(replay, workload, next_batch, device=None):
 
 def settle(replay, workload):
     """What ends a window of reads: `stats` answers only once earlier priority updates are in."""
-    return (lambda: resolve(replay.stats())) if workload.prioritized else None
+    return (lambda: resolve(replay, replay.stats())) if workload.prioritized else None
 
 
 def streamed(contestant, replay, workload, device=None):
