@@ -2,15 +2,20 @@
 
 import importlib
 import json
+import os
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 import ray
 import torch
+
+from tests.cluster.hosts import two_hosts
+from tests.cluster.nodes import eventually
 
 BENCH = Path(__file__).parents[1] / "scripts" / "bench"
 WORKLOADS = ("control", "add", "prioritized", "atari", "dreamer")
@@ -23,36 +28,56 @@ def bench(monkeypatch):
     return importlib.import_module
 
 
+@pytest.fixture
+def job(bench, tmp_path):
+    """A job with few rows and very short windows."""
+    return bench("job").Job("", {}, 0.002, 0.001, str(tmp_path / "figures"))
+
+
+def recorded(job):
+    lines = Path(job.path).read_text().splitlines()
+    return {name: figure["value"] for line in lines for name, figure in json.loads(line).items()}
+
+
 def verdicts(targets, chosen, values):
     *lines, _, summary = targets.table(chosen, values).splitlines()
     return [line.strip("| ").split(" | ")[-2:] for line in lines[2:]], summary
 
 
-def test_a_slice_writes_figures_a_chart_and_verdicts(tmp_path):
-    out, earlier = tmp_path / "slice.json", tmp_path / "earlier.json"
-    slow = {"value": 1e9, "unit": "us"}
-    figures = {"speed/control/cpprb": slow, "speed/add/raybuffer": slow}
-    earlier.write_text(json.dumps({"figures": figures}))
-    options = ["-c", "raybuffer-local", "-w", "control", "add", "--scale=0.001", "--seconds=0.001"]
-    command = [sys.executable, BENCH / "main.py", *options, "--peers-from", earlier, "--out", out]
-    printed = subprocess.check_output(command, text=True)
+def run_main(out, *options):
+    command = [sys.executable, BENCH / "main.py", "--scale=0.001", "--seconds=0.002", "--out", out]
+    printed = subprocess.check_output([*command, *options], text=True)
+    return printed, json.loads(out.read_text())["figures"]
 
-    figures = json.loads(out.read_text())["figures"]
+
+def test_a_slice_writes_figures_and_a_chart(tmp_path):
+    out = tmp_path / "slice.json"
+    printed, figures = run_main(out, "-c", "raybuffer-local", "-w", "control", "add")
     assert set(figures) == {"speed/control/raybuffer-local", "speed/add/raybuffer-local"}
     assert all(figure["value"] == sorted(figure["windows"])[1] for figure in figures.values())
     assert out.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
-    assert "(an earlier run)" in printed
-    assert "writer()" not in printed  # only peers are borrowed
-    assert "1 met, 0 short" in printed
+    assert "0 met, 0 short" in printed
+
+
+def test_a_group_run_alone_gives_its_targets_a_verdict(bench, tmp_path):
+    printed, figures = run_main(tmp_path / "slice.json", "-g", "away", "-w", "atari", "add")
+    targets = bench("targets").TARGETS
+    assert {target.ours for target in targets} & set(figures) == {
+        "away/atari/time/raybuffer:socket",
+        "away/add/time/raybuffer:ray-call",
+    }
+    assert f"{len(targets) - 2} not measured" in printed
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_every_served_operation_does_its_work(bench, pooled, name):
+@pytest.mark.parametrize("streamed", ["raybuffer", "raybuffer-calls"])
+def test_every_served_operation_does_its_work(bench, pooled, monkeypatch, name, streamed):
     local, served = bench("contestants.local"), bench("contestants.served")
+    for variable in bench("contestants").CONTESTANTS[streamed].variables:
+        monkeypatch.setenv(*variable)
     workload = bench("workloads").WORKLOADS[name].holding(1000)
     replay = local.filled(pooled(local.spec_of(workload)), workload)
-    wanted = {"raybuffer", "raybuffer-calls", "raybuffer-awaited"}
-    ran = set()
+    wanted, ran = {streamed, "raybuffer-awaited"}, set()
     for operation in served.operations_on(replay, workload, wanted):
         result = operation.run()
         if operation.finish:
@@ -64,26 +89,40 @@ def test_every_served_operation_does_its_work(bench, pooled, name):
     assert ray.get(replay.stats()).stored == workload.held + (0 if workload.batch else len(ran))
 
 
-@pytest.mark.parametrize("contestant", ["raybuffer", "raybuffer-oldest"])
-def test_reading_by_calls_is_not_timed_as_shared_memory(bench, pooled, monkeypatch, contestant):
+@pytest.mark.parametrize(
+    ("contestant", "sharing", "complaint"),
+    [
+        ("raybuffer", "0", "did not read shared memory"),
+        ("raybuffer-oldest", "0", "did not read shared memory"),
+        ("raybuffer-calls", "1", "was meant not to"),
+    ],
+)
+def test_one_way_of_reading_is_not_timed_as_the_other(
+    bench, job, pooled, monkeypatch, contestant, sharing, complaint
+):
     local, served = bench("contestants.local"), bench("contestants.served")
-    workload = bench("workloads").WORKLOADS["control"].holding(1000)
+    monkeypatch.setenv("RAYBUFFER_SHARED_MEMORY", sharing)
+    workload = job.workload("control")
     replay = local.filled(pooled(local.spec_of(workload)), workload)
-    monkeypatch.setenv("RAYBUFFER_SHARED_MEMORY", "0")
-    operations = served.operations_on(replay, workload, {contestant})
-    with closing(operations), pytest.raises(RuntimeError, match="did not read shared memory"):
+    with closing(served.operations_on(replay, workload, {contestant})) as operations:
         operation = next(operations)
-        bench("timing").timed(operation.run, 0.001, finish=operation.finish)
+        with pytest.raises(RuntimeError, match=complaint):
+            job.time_operation("speed", workload, operation)
+        with pytest.raises(RuntimeError, match=complaint):
+            job.side(operation)()
 
 
-def test_an_environment_that_cannot_be_installed_fails_its_job_alone(bench, monkeypatch, tmp_path):
+@pytest.mark.parametrize(("environment", "rivals"), [("oldest", []), (None, ["raybuffer-oldest"])])
+def test_an_environment_that_cannot_be_installed_fails_its_job_alone(
+    bench, monkeypatch, tmp_path, environment, rivals
+):
     launch = bench("launch")
     (tmp_path / "scripts").mkdir()
     (tmp_path / "scripts" / "setup-oldest").symlink_to(shutil.which("false"))
     monkeypatch.setattr(launch, "ROOT", tmp_path)
     monkeypatch.setattr(launch.signal, "signal", lambda *_: None)
     run = launch.Run(0.001)
-    run.job("raybuffer-oldest", "groups.speed:measure", "oldest")
+    run.job("raybuffer-oldest", "groups.speed:measure", environment, rivals=rivals)
     assert "could not be installed" in run.failures["raybuffer-oldest"]
 
 
@@ -101,28 +140,27 @@ def test_a_read_that_falls_short_of_the_tensors_is_refused(bench, spoil):
 def test_speed_targets_are_judged_in_the_right_direction(bench):
     targets = bench("targets")
     values = {
-        "speed/control/raybuffer": 50,
-        "speed/control/torchrl-ray": 3750,
-        "speed/control/cpprb": 49,
-        "speed/atari/raybuffer": 250,
-        "speed/atari/numpy": 200,
-        "speed/dreamer/raybuffer": 1260,
-        "speed/dreamer/numpy": 1000,
-        "speed/add/raybuffer": 1,  # no peer, so no verdict
+        "peers/control/time/raybuffer:torchrl-ray-default": 1 / 128,
+        "peers/control/time/raybuffer:cpprb": 0.625,
+        "images/atari/time/raybuffer:numpy": 1.25,
+        "images/dreamer/time/raybuffer:numpy": 1.26,
+        "contended/prioritized/time/two-writers:alone": 4,
+        "processes/turn/time/64:8": 2,
+        "processes/turn/time/4:2": 1,  # a trial with few processes has no verdict
     }
-    chosen = list(targets.speed_targets())
-    rows, summary = verdicts(targets, chosen, values)
+    rows, summary = verdicts(targets, targets.TARGETS, values)
     short = "**falls short**"
-    assert rows == [["75.00x", "met"], ["0.98x", short], ["1.25x", "met"], ["1.26x", short]]
-    assert summary == f"2 met, 2 short, {len(chosen) - 4} not measured."
+    assert [row[0] for row in rows] == ["128.00x", "1.60x", "1.25x", "1.26x", "25.00%", "50.00%"]
+    assert [row[1] for row in rows] == ["met", short, "met", short, short, "met"]
+    assert summary == f"3 met, 3 short, {len(targets.TARGETS) - 6} not measured."
 
 
 def test_each_read_on_the_oldest_stack_is_judged_against_the_newest(bench):
     targets = bench("targets")
     values = {f"speed/{name}/raybuffer": 100 for name in WORKLOADS}
-    for name, time in zip(WORKLOADS, (125, 900, 126, 50, 100), strict=True):
-        values[f"speed/{name}/raybuffer-oldest"] = time
-    rows, _ = verdicts(targets, targets.speed_targets(), values)
+    for name, cost in zip(WORKLOADS, (125, 900, 126, 50, 100), strict=True):
+        values[f"speed/{name}/raybuffer-oldest"] = cost
+    rows, _ = verdicts(targets, targets.bounds(values), values)
     short = "**falls short**"
     assert rows == [["1.25x", "met"], ["1.26x", short], ["0.50x", "met"], ["1.00x", "met"]]
 
@@ -135,16 +173,86 @@ def test_growth_and_memory_have_their_own_bounds(bench):
         "memory/rows-uniform/stats": 40,
         "memory/rows-prioritized/stats": 40,
     }
-    rows, _ = verdicts(targets, targets.size_targets(values), values)
+    rows, _ = verdicts(targets, targets.bounds(values), values)
     assert rows == [["1.51x", "**falls short**"], ["40.00", "**falls short**"], ["40.00", "met"]]
 
 
-def test_a_window_is_charged_for_its_finish(bench, monkeypatch):
-    timing, clock = bench("timing"), [0]
+@pytest.fixture
+def spend(bench, monkeypatch):
+    """Moves the benchmark's clock, which otherwise stands still."""
+    clock = [0]
+    fake = type("Clock", (), {"perf_counter": lambda: clock[0]})
+    monkeypatch.setattr(bench("timing"), "time", fake)
 
-    def spend(seconds):
+    def move(seconds):
         clock[0] += seconds
 
-    monkeypatch.setattr(timing, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
-    cost = timing.timed(lambda: spend(1), seconds=10, finish=lambda: spend(5))
+    return move
+
+
+def test_a_window_is_charged_for_its_finish(bench, spend):
+    cost = bench("timing").timed(lambda: spend(1), seconds=10, finish=lambda: spend(5))
     assert cost == pytest.approx(1.5e6)
+
+
+def test_a_window_is_not_charged_for_regaining_speed(bench, spend):
+    slow_start = iter([3] * 20)
+    window = bench("timing").one_window(lambda: spend(next(slow_start, 1)), 10, ramp=20)
+    assert window == {"time": pytest.approx(1e6)}
+
+
+def test_a_ratio_is_taken_round_by_round(job):
+    """The machine slows down tenfold within the third round."""
+    slowness = iter([1] * 5 + [10] * 5)
+    sides = {"a": lambda: {"time": 2 * next(slowness)}, "b": lambda: {"time": next(slowness)}}
+    job.compare("case", sides, rounds=5)
+    assert recorded(job) == {"case/time/a": 2, "case/time/b": 10, "case/time/a:b": 2}
+
+
+def test_processor_time_counts_another_process_and_not_its_sleep(bench):
+    script = "import time\nwhile time.process_time() < 0.2: pass\nprint(flush=True)\ninput()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as other:
+        other.stdout.readline()
+        time.sleep(0.3)
+        spent = bench("timing").processor_seconds([other.pid])
+        other.communicate(b"\n")
+    assert 0.2 <= spent < 0.3
+
+
+def test_a_rival_times_each_workload_in_its_own_process(bench, job):
+    with closing(bench("rival").Rival("raybuffer-local", sys.executable)) as rival:
+        for name in ("control", "add"):
+            with rival.side(job, job.workload(name)) as window:
+                assert window()["time"] > 0
+
+
+def test_a_crowd_counts_the_steps_that_arrived_and_only_some_need_work(bench, job, ray_session):
+    crowds, served = bench("crowd"), bench("contestants.served")
+    workload = job.workload("control")
+    with (
+        served.holding(workload, name=crowds.NAME) as replay,
+        crowds.crowd_of(2, replay, workload, reads=True) as crowd,
+    ):
+        before = ray.get(replay.stats()).stored
+        with crowd.working(1):
+            eventually(lambda: crowd.turns[0] > 3)
+        assert crowd.turns[1] == 0
+        assert ray.get(replay.stats()).stored - before == crowd.turns[0] * crowds.STEPS_A_TURN
+
+
+ROUND_TRIP = """
+import socket, sys, time
+start = time.monotonic()
+try:
+    socket.create_connection((sys.argv[1], 1), 10)
+except ConnectionRefusedError:
+    print(time.monotonic() - start)
+"""
+
+
+@pytest.mark.skipif(not os.access("/dev/net/tun", os.W_OK), reason="needs /dev/net/tun")
+def test_the_link_delays_both_ways(bench, tmp_path):
+    with two_hosts(tmp_path) as (near, far):
+        bench("groups.link").slow_down(near, far, 0.1)
+        assert float(near.run(sys.executable, "-c", ROUND_TRIP, far.ip)[1]) >= 0.2

@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from contestants import CONTESTANTS
 from timing import ONE_THREAD
 
 from raybuffer.service.cluster.private_ray import quiet_environment
@@ -60,15 +61,19 @@ class Run:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the job is ended too
 
     def job(self, label, function, environment=None, variables=(), private_network=False, **given):
+        """The function gets `given`. If that names `rivals`, it gets each one's interpreter."""
+        rivals = {name: CONTESTANTS[name].environment for name in given.get("rivals", ())}
         try:
-            python = python_of(environment)
+            pythons = {each: python_of(each) for each in (environment, *rivals.values())}
         except subprocess.CalledProcessError as error:
             self.failures[label] = f"Its environment could not be installed: {error}"
             print(f"{label} failed: {self.failures[label]}", file=sys.stderr)
             return
-        command = [*PRIVATE_NETWORK * private_network, python, HERE / "job.py"]
-        if (name := environment or "raybuffer") not in self.versions:
-            self.versions[name] = versions(python)
+        given["rivals"] = {name: pythons[each] for name, each in rivals.items()}
+        command = [*PRIVATE_NETWORK * private_network, pythons[environment], HERE / "job.py"]
+        for each, python in pythons.items():
+            if (name := each or "raybuffer") not in self.versions:
+                self.versions[name] = versions(python)
         print(f"{label} ...", end="", file=sys.stderr, flush=True)
         started = time.perf_counter()
         # A short name: Ray's sockets lie under it, and a socket's path is limited.
@@ -94,7 +99,7 @@ class Run:
 
 def _wait(command, variables, log):
     """Returns what went wrong, if anything. Nothing that the job started outlives it."""
-    paths = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
+    paths = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH"), str(ROOT)]))
     environment = os.environ | variables | {"PYTHONPATH": paths}
     try:
         with log.open("w") as output:

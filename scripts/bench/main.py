@@ -1,25 +1,31 @@
 """Times raybuffer beside its peers, writes JSON and a chart, and says which targets are met.
 
-scripts/bench/run                                              # everything
-scripts/bench/run -g speed -w control -c raybuffer cpprb       # one slice
-scripts/bench/run -g speed -c raybuffer --peers-from full.json # while tuning
-scripts/bench/run -c raybuffer raybuffer-oldest                # the newest stack and the oldest
+scripts/bench/run                                         # the targets and the docs' tables
+scripts/bench/run -g targets                              # the targets alone
+scripts/bench/run -g shards -w prioritized                # one ratio, while tuning
+scripts/bench/run -w control -c raybuffer cpprb           # a slice of the speed table
+scripts/bench/run -c raybuffer raybuffer-oldest           # the newest stack and the oldest
+scripts/bench/run -g growth memory                        # these two run only when named
+
+Each group's file in scripts/bench/groups gives its method.
 """
 
 import argparse
-import json
 import sys
 import time
 from pathlib import Path
 
 import chart
-from contestants import CONTESTANTS
+from contestants import CONTESTANTS, UNSHARED
 from launch import OUT, Run
 from report import report, values_of
 from timing import machine
 from workloads import WORKLOADS
 
-GROUPS = ("speed", "growth", "memory", "load", "shards", "shapes", "startup")
+TARGET_GROUPS = ("peers", "images", "contended", "shards", "shards-unshared", "away")
+TARGET_GROUPS += ("writers", "processes")
+USUAL_GROUPS = (*TARGET_GROUPS, "link", "speed", "load", "shapes", "startup")
+GROUPS = ("targets", *USUAL_GROUPS, "growth", "memory")
 
 
 def arguments():
@@ -41,16 +47,22 @@ def arguments():
         )
     add = parser.add_argument
     add("--only", default="", help="growth cases whose names contain this, such as window-queue")
-    add("--seconds", type=positive, default=0.4, help="the length of each of three timed windows")
+    add("--seconds", type=positive, default=0.4, help="a timed window; a ratio's scale with it")
     add("--scale", type=positive, default=1.0, help="multiplies the rows held, for a trial")
     add("--blas-threads", type=int, default=1, help="OPENBLAS_NUM_THREADS")
-    add("--peers-from", type=Path, help="an earlier run's JSON, for the peers that are not run")
+    add("--processes", type=int, nargs=2, default=(8, 64), metavar="N", help="few and many clients")
+    add("--delay", type=positive, default=0.5, help="the link's milliseconds, each way")
     add("--out", type=Path, help="the JSON to write; the chart and the tables go beside it")
     given = parser.parse_args()
+    if not 0 < given.processes[0] < given.processes[1]:
+        parser.error("--processes takes two positive numbers, the smaller first")
     is_slice = given.groups or given.workloads or given.contestants or given.scale != 1
     given.out = given.out or OUT / ("slice.json" if is_slice else "full.json")
-    # Naming workloads or contestants asks for the group that has them.
-    given.groups = given.groups or (["speed"] if given.workloads or given.contestants else GROUPS)
+    # Naming workloads or contestants asks for the group that has them all.
+    named = given.groups or (["speed"] if given.workloads or given.contestants else USUAL_GROUPS)
+    given.groups = dict.fromkeys(
+        group for name in named for group in (TARGET_GROUPS if name == "targets" else [name])
+    )
     return given
 
 
@@ -71,29 +83,31 @@ def time_workloads(run, contestants, workloads):
         run.job(", ".join(names), "groups.speed:measure", *where, **what)
 
 
-def earlier_peers(path):
-    return {
-        name: figure | {"note": "an earlier run"}
-        for name, figure in json.loads(path.read_text())["figures"].items()
-        if name.startswith("speed/") and "/raybuffer" not in name
-    }
+def run_group(run, group, given):
+    what = {"workloads": given.workloads or [*WORKLOADS]}
+    if group == "speed":
+        usual = [name for name in CONTESTANTS if name != "raybuffer-oldest"]
+        time_workloads(run, given.contestants or usual, what["workloads"])
+        return
+    if group == "growth":
+        held = {"raybuffer", "raybuffer-local"} & set(given.contestants or ["raybuffer"])
+        what |= {"contestants": sorted(held), "only": given.only}
+    elif group == "peers":
+        rivals = ("torchrl-ray-default", "cpprb")
+        what["rivals"] = [name for name in rivals if name in (given.contestants or rivals)]
+    what |= {"group": group, "processes": given.processes, "delay": given.delay}
+    variables = UNSHARED if group in ("shards-unshared", "away") else ()
+    run.job(group, f"groups.{group.removesuffix('-unshared')}:measure", None, variables, **what)
 
 
 def main():
     given, hardware, start = arguments(), machine(), time.perf_counter()
-    borrowed = earlier_peers(given.peers_from) if given.peers_from else {}
     run = Run(given.seconds, given.scale, given.blas_threads)
     for group in given.groups:
-        if group == "speed":
-            time_workloads(run, given.contestants or CONTESTANTS, given.workloads or [*WORKLOADS])
-        elif group == "growth":
-            held = {"raybuffer", "raybuffer-local"} & set(given.contestants or ["raybuffer"])
-            run.job(group, "groups.growth:measure", contestants=sorted(held), only=given.only)
-        else:
-            run.job(group, f"groups.{group}:measure")
+        run_group(run, group, given)
     run.save(given.out, machine=hardware, took_seconds=round(time.perf_counter() - start))
     chart.draw(values_of(run.figures), hardware, given.out.with_suffix(".png"))
-    text = report(borrowed | run.figures)
+    text = report(run.figures)
     given.out.with_suffix(".md").write_text(text + "\n")
     print(f"{text}\n\nWrote {given.out}.")
     if run.failures:

@@ -4,21 +4,20 @@ import math
 
 import targets
 from contestants import CONTESTANTS
-from estimate import estimate
 from timing import markdown
 from workloads import WORKLOADS
 
-LISTED = ("growth", "load", "shards", "costs", "shapes", "startup")
+TABULATED = ("speed", "memory")  # every other group's figures are listed
 
 
 def report(figures):
     values = values_of(figures)
+    groups = dict.fromkeys(name.split("/")[0] for name in figures)
     sections = {"Microseconds an operation": speed_table(figures)}
-    sections |= {group.capitalize(): listing(figures, group) for group in LISTED}
-    if rows := [(what, number(amount), unit) for what, amount, unit in estimate(values)]:
-        sections["An estimate, not a measurement"] = markdown(("What", "Amount", "Unit"), rows)
-    wanted = [*targets.speed_targets(), *targets.size_targets(values)]
-    sections["Targets"] = targets.table(wanted, values)
+    sections |= {g.capitalize(): listing(figures, g) for g in groups if g not in TABULATED}
+    if bounds := [bound for bound in targets.bounds(values) if bound.measured(values) is not None]:
+        sections["Other bounds"] = targets.table(bounds, values)
+    sections["Targets"] = targets.table(targets.TARGETS, values)
     return "\n\n".join(f"## {title}\n\n{text}" for title, text in sections.items() if text)
 
 
@@ -53,4 +52,7 @@ def number(value):
 def _cell(figure):
     if figure is None:
         return ""
-    return number(figure["value"]) + (f" ({figure['note']})" if figure.get("note") else "")
+    note = figure.get("note")
+    if rounds := figure.get("rounds"):
+        note = f"{number(min(rounds))} to {number(max(rounds))}"
+    return number(figure["value"]) + (f" ({note})" if note else "")

@@ -6,7 +6,7 @@ from contestants import CONTESTANTS
 from timing import markdown
 from workloads import WORKLOADS
 
-TORCHRL_ON_RAY = ("torchrl-ray", "torchrl-ray-default")
+AS_FAST, THE_TIME, SHARE = "x as fast", "x the time", "% of the rate"
 
 
 class Target(NamedTuple):
@@ -17,36 +17,70 @@ class Target(NamedTuple):
     theirs: str | None
     bound: float
     faster: bool = False  # theirs / ours is at least the bound; else ours / theirs is at most it
+    unit: str = ""  # where `ours` is already a ratio
 
     def measured(self, values):
         if self.ours not in values or (self.theirs and self.theirs not in values):
             return None
         ours, theirs = values[self.ours], values[self.theirs] if self.theirs else 1
-        return theirs / ours if self.faster else ours / theirs
+        ratio = theirs / ours if self.faster else ours / theirs
+        return 100 * ratio if self.unit == SHARE else ratio
 
     def is_met(self, measured):
         return measured >= self.bound if self.faster else measured <= self.bound
 
 
-def speed_targets():
-    yield from _faster("control", "raybuffer", 75, *TORCHRL_ON_RAY)
-    yield from _faster("control", "raybuffer", 1, "cpprb")
-    yield from _faster("add", "raybuffer", 200, *TORCHRL_ON_RAY)
-    yield from _faster("add", "raybuffer", 4, "cpprb")
-    yield from _faster("prioritized", "raybuffer", 40, *TORCHRL_ON_RAY)
-    yield from _faster("prioritized", "raybuffer", 2, "cpprb")
-    yield _speed("atari", "raybuffer", 1.25, "numpy")
-    yield _speed("dreamer", "raybuffer", 1.25, "numpy")
-    yield from _faster("control", "raybuffer-awaited", 3, *TORCHRL_ON_RAY)
-    yield _speed("control", "raybuffer-awaited", 2.2, "ray-call")
-    for workload, bound in (("control", 25), ("atari", 3), ("dreamer", 3)):
-        yield from _faster(workload, "raybuffer-calls", bound, *TORCHRL_ON_RAY)
+def _ratio(title, figure, bound, unit=THE_TIME):
+    """A target for a ratio of costs that `Job.compare` recorded."""
+    return Target(title, figure, None, bound, unit != THE_TIME, unit)
+
+
+def _against(workload, peer, bound):
+    title = f"{workload}, against {CONTESTANTS[peer].title}"
+    return _ratio(title, f"peers/{workload}/time/raybuffer:{peer}", bound, AS_FAST)
+
+
+def _eight_shards(group, bound, how=""):
+    reads = {"control": "batches()", "prioritized": "prioritized", "awaited": "awaited sample"}
+    for case, title in reads.items():
+        yield _ratio(f"{title}{how}: eight shards over one", f"{group}/{case}/time/8:1", bound)
+
+
+def _images(group, limit, bound, title):
+    for name in ("atari", "dreamer"):
+        yield _ratio(f"{name}{title}", f"{group}/{name}/time/raybuffer:{limit}", bound)
+
+
+TARGETS = (
+    _against("control", "torchrl-ray-default", 100),
+    _against("control", "cpprb", 2),
+    _against("add", "cpprb", 6),
+    _against("prioritized", "torchrl-ray-default", 60),
+    _against("prioritized", "cpprb", 3),
+    *_images("images", "numpy", 1.25, ", over numpy.take"),
+    _ratio(
+        "prioritized: beside two unthrottled writers, against alone",
+        "contended/prioritized/time/two-writers:alone",
+        33,
+        SHARE,
+    ),
+    *_eight_shards("shards", 2),
+    *_eight_shards("shards-unshared", 3, ", no shared memory"),
+    *_images("away", "socket", 1.5, ", no shared memory: over a bare socket"),
+    _ratio("add and flush, over an empty Ray call", "away/add/time/raybuffer:ray-call", 1),
+    _ratio("64 writers over one, in processor time", "writers/64-steps/cpu/64:1", 2),
+    _ratio("64 client processes against 8", "processes/turn/time/64:8", 50, SHARE),
+)
+
+
+def bounds(values):
+    """What should stay true besides: on the oldest stack, in process, and as a buffer grows."""
     for name, workload in WORKLOADS.items():
         if workload.batch:
             yield _speed(name, "raybuffer-oldest", 1.25, "raybuffer")
-    for name, workload in WORKLOADS.items():
-        peers = ("torchrl-local",) if workload.window else ("cpprb", "torchrl-local")
-        yield from _faster(name, "raybuffer-local", 1, *peers)
+        for peer in ("cpprb", "torchrl-local"):
+            yield _speed(name, "raybuffer-local", 1, peer, faster=True)
+    yield from size_targets(values)
 
 
 def size_targets(values):
@@ -68,7 +102,7 @@ def table(targets, values):
         if (measured := target.measured(values)) is None:
             missing += 1
             continue
-        unit = "x as fast" if target.faster else "x the time" if target.theirs else ""
+        unit = target.unit or (AS_FAST if target.faster else THE_TIME if target.theirs else "")
         bound = f"at {'least' if target.faster else 'most'} {target.bound:,g}{unit}"
         verdict = "met" if target.is_met(measured) else "**falls short**"
         rows.append((target.title, bound, f"{measured:,.2f}{unit[:1]}", verdict))
@@ -80,7 +114,3 @@ def table(targets, values):
 def _speed(workload, ours, bound, theirs, faster=False):
     title = f"{workload}: {CONTESTANTS[ours].title} against {CONTESTANTS[theirs].title}"
     return Target(title, f"speed/{workload}/{ours}", f"speed/{workload}/{theirs}", bound, faster)
-
-
-def _faster(workload, ours, bound, *peers):
-    return [_speed(workload, ours, bound, peer, faster=True) for peer in peers]

@@ -18,14 +18,15 @@ class Contestant(NamedTuple):
 
 
 _ZERO_COPY = (("RAY_ENABLE_ZERO_COPY_TORCH_TENSORS", "1"),)
+UNSHARED = (("RAYBUFFER_SHARED_MEMORY", "0"),)
 
 CONTESTANTS = {
     "raybuffer": Contestant("raybuffer, batches() / writer()", "served", shared=True),
     "raybuffer-oldest": Contestant("raybuffer on the oldest stack", "served", "oldest", True),
-    "raybuffer-calls": Contestant("raybuffer, no shared memory", "served", shared=True),
+    "raybuffer-calls": Contestant("raybuffer, no shared memory", "served", None, True, UNSHARED),
     "raybuffer-awaited": Contestant("raybuffer, awaited", "served", shared=True),
     "raybuffer-awaited-call": Contestant(
-        "raybuffer, awaited, no shared memory", "served", shared=True
+        "raybuffer, awaited, no shared memory", "served", None, True, UNSHARED
     ),
     "raybuffer-local": Contestant("raybuffer, in process", "local"),
     "torchrl-ray": Contestant("TorchRL on Ray, zero-copy", "torchrl", "torchrl", True, _ZERO_COPY),

@@ -1,8 +1,9 @@
 """raybuffer on Ray, with its defaults, and an empty call on the same Ray."""
 
-import os
-from contextlib import closing
-from unittest import mock
+import dataclasses
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
 
 import ray
 from workloads import Operation
@@ -10,6 +11,8 @@ from workloads import Operation
 import raybuffer as rb
 from contestants import local
 from raybuffer.service.cluster import private_ray
+
+RAMP_BYTES = 32 << 20
 
 
 @ray.remote(num_cpus=0)
@@ -20,47 +23,74 @@ class Idle:
 
 def operations(workload, wanted):
     if wanted - {"ray-call"}:
-        with serve(local.spec_of(workload)) as replay:
-            yield from operations_on(local.filled(replay, workload), workload, wanted)
+        with holding(workload) as replay:
+            yield from operations_on(replay, workload, wanted)
     if "ray-call" in wanted and workload.name == "control":
-        start_ray()
-        idle = Idle.remote()
-        yield Operation("ray-call", lambda: ray.get(idle.nothing.remote()))
-        ray.kill(idle)
+        with empty_call() as operation:
+            yield operation
 
 
 def operations_on(replay, workload, wanted):
     for contestant in sorted({"raybuffer", "raybuffer-oldest"} & wanted):
-        streamed = from_shared_memory if workload.batch else local.streamed
-        yield from streamed(contestant, replay, workload)
+        with streamed(contestant, replay, workload) as operation:
+            yield operation
     if "raybuffer-calls" in wanted and workload.batch:
-        with mock.patch.dict(os.environ, RAYBUFFER_SHARED_MEMORY="0"):
-            yield from local.streamed("raybuffer-calls", replay, workload)
+        with streamed("raybuffer-calls", replay, workload, shared=False) as operation:
+            yield operation
     if "raybuffer-awaited-call" in wanted and workload.name == "control":
-        with mock.patch.dict(os.environ, RAYBUFFER_SHARED_MEMORY="0"):
-            yield Operation("raybuffer-awaited-call", local.sampler(replay, workload))
-    if "raybuffer-awaited" in wanted and workload.batch:
+        yield awaited("raybuffer-awaited-call", replay, workload)
+    if "raybuffer-awaited" in wanted:
+        yield awaited("raybuffer-awaited", replay, workload)
+
+
+@contextmanager
+def streamed(contestant, replay, workload, shared=True):
+    """The operation through `batches()` or `writer()`. A read must go the way `shared` says."""
+    with closing(local.streamed(contestant, replay, workload)) as operations:
+        operation = next(operations)
+        if workload.batch:
+            # After a pause a reader takes its learner for slow, and draws few batches at a time.
+            ramp = RAMP_BYTES // workload.batch_bytes
+            verify = partial(verify_sharing, replay, shared)
+            operation = dataclasses.replace(operation, verify=verify, ramp=ramp)
+        yield operation
+
+
+def awaited(contestant, replay, workload):
+    if workload.batch:
         read = local.sampler(replay, workload)
-        yield Operation("raybuffer-awaited", read, local.settle(replay, workload))
-    elif "raybuffer-awaited" in wanted:
-        row = workload.rows(1)
-        yield Operation("raybuffer-awaited", lambda: ray.get(replay.store(row)))
+        return Operation(contestant, read, local.settle(replay, workload))
+    row = workload.rows(1)
+    return Operation(contestant, lambda: ray.get(replay.store(row)))
 
 
-def from_shared_memory(contestant, replay, workload):
-    """Yields reading through `batches()`. A window of it that ends in reading by calls fails."""
-    with closing(replay.batches(workload.batch)) as batches:
-        read = local.reader(replay, workload, batches.__next__)
-        settle = local.settle(replay, workload)
-        read()  # the first batch always comes by a call
+@contextmanager
+def empty_call(resources=None):
+    start_ray()
+    idle = Idle.options(resources=resources).remote()
+    yield Operation("ray-call", lambda: ray.get(idle.nothing.remote()))
+    ray.kill(idle)
 
-        def finish():
-            if not batches._block.is_mapped:
-                raise RuntimeError(f"{workload.name}: {contestant} did not read shared memory.")
-            if settle:
-                settle()
 
-        yield Operation(contestant, read, finish)
+def shard_pids(replay):
+    return [shard.pid for shard in ray.get(replay.stats()).shards]
+
+
+def verify_sharing(replay, shared):
+    """Asks the kernel too, since `shares_memory` is also true when no reader has tried to map."""
+    ours = _memory_files("self")
+    for shard in ray.get(replay.stats()).shards:
+        # A shard on another host has no process here, but then this one maps no such file.
+        is_mapped = bool(ours and ours & _memory_files(shard.pid))
+        if shared and not (is_mapped and shard.shares_memory):
+            raise RuntimeError(f"The reader did not read shared memory. {' '.join(shard.notices)}")
+        if is_mapped and not shared:
+            raise RuntimeError("The reader mapped a shard's memory, and was meant not to.")
+
+
+def _memory_files(pid):
+    lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    return {line.split()[4] for line in lines if "memfd:raybuffer" in line}
 
 
 def start_ray():
@@ -68,6 +98,13 @@ def start_ray():
         private_ray.start()
 
 
-def serve(spec, shards=1):
+def serve(spec, shards=1, resources=None, name=None):
     start_ray()
-    return rb.serve(spec, rb.Placement(shards=shards))
+    return rb.serve(spec, rb.Placement(shards=shards, resources=resources), name=name)
+
+
+@contextmanager
+def holding(workload, **where):
+    """A service that is filled with the workload's rows."""
+    with serve(local.spec_of(workload), **where) as replay:
+        yield local.filled(replay, workload)

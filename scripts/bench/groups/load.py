@@ -1,29 +1,24 @@
-"""The service when it is not alone: busy writers, many clients, and the slowest calls."""
+"""The service when it is not alone: busy writers, and the slowest calls."""
 
 import time
 
 from contestants import local, served
+from crowd import NAME, crowd_of
 from timing import latencies
 
-from groups import clients
-
-PROCESSES = 4  # 64 would measure only the machine's memory and scheduler
 LEARNER_STEP = 0.001  # seconds
 
 
 def measure(job):
-    served.start_ray()
-    processes = [clients.Clients.remote() for _ in range(PROCESSES)]
-    for workload in map(job.workload, ("control", "prioritized")):
-        with served.serve(local.spec_of(workload)) as replay:
-            local.filled(replay, workload)
-            _reads(job, f"load/{workload.name}/alone", replay, workload)
-            with clients.running(processes[:2], replay, workload, writers=1) as rates:
-                _reads(job, f"load/{workload.name}/two-writers", replay, workload)
-            job.record(f"load/{workload.name}/two-writers/written", rates["rows"], "rows/s")
+    for workload in job.workloads("control", "prioritized"):
+        name = f"load/{workload.name}"
+        with served.holding(workload, name=NAME) as replay:
+            _reads(job, f"{name}/alone", replay, workload)
+            with crowd_of(2, replay, workload, reads=False) as crowd, crowd.working() as shift:
+                _reads(job, f"{name}/two-writers", replay, workload)
+            job.record(f"{name}/two-writers/written", shift.rows_a_second, "rows/s")
             if not workload.prioritized:
                 _adds(job, replay)
-                _many_clients(job, processes, replay, workload)
 
 
 def _reads(job, name, replay, workload):
@@ -38,16 +33,6 @@ def _reads(job, name, replay, workload):
 def _adds(job, replay):
     for operation in local.streamed("raybuffer", replay, job.workload("add")):
         _record_latencies(job, "load/add/alone/raybuffer", operation.run)
-
-
-def _many_clients(job, processes, replay, workload):
-    """Half read and half write, 16 steps for each batch, in the same few processes."""
-    for count in (8, 64):
-        each = count // (2 * len(processes))
-        with clients.running(processes, replay, workload, writers=each, readers=each) as rates:
-            time.sleep(4 * job.seconds)
-        job.record(f"load/{count}-clients/written", rates["rows"], "rows/s")
-        job.record(f"load/{count}-clients/read", rates["batches"], "batches/s")
 
 
 def _record_latencies(job, name, run, between=None):
