@@ -125,6 +125,15 @@ def name_of(argument: str, value: Any) -> Name:
     raise ConfigError(f"{argument} must name a field, not {checks.shown(value)}.")
 
 
+def field_names(argument: str, names: Any) -> tuple[Name, ...]:
+    """References to fields, given as one name or several."""
+    if isinstance(names, str):
+        return (names,)
+    if not isinstance(names, tuple | list | set | frozenset):
+        raise ConfigError(f"{argument} must be field names, not {checks.shown(names)}.")
+    return tuple(name_of(argument, name) for name in names)
+
+
 def label(key: Name) -> str:
     return key if isinstance(key, str) else "/".join(key)
 

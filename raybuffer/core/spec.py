@@ -7,131 +7,16 @@ from typing import Any
 
 from raybuffer.core import checks
 from raybuffer.core.errors import ConfigError, SchemaError
-from raybuffer.core.field import Key, Name, Schema, flatten, label, name_of, nest, under
+from raybuffer.core.field import Schema, flatten, nest
 from raybuffer.core.rows.layout import Layout, fields_to_json, schema_from_json
 
+# Stored pickles look for these descriptions here.
+from raybuffer.core.samplers import SAMPLERS, Prioritized, Queue, Sampler, Uniform  # noqa: F401
+from raybuffer.core.views import VIEWS, NStep, Rows, View, Window  # noqa: F401
+
 MAX_CAPACITY = 2**40
-MAX_LENGTH = 65_536
 # The storage that holds CUDA rows, on CPU tensors: it lets tests cover that code without a GPU.
 TORCH_ON_CPU = "torch:cpu"
-
-
-@dataclass(frozen=True)
-class Rows:
-    """A sample is one row."""
-
-    span = steps = 1
-    serves_tails = crosses_episodes = needs_neighbours = False
-
-
-@dataclass(frozen=True)
-class NStep:
-    """A sample is a row that looks up to `n` steps ahead, and never past an episode's end or a cut.
-
-    Its `sums` fields are discounted sums. Its `lasts` fields and end flags are the last step's.
-    """
-
-    n: int
-    gamma: float
-    sums: tuple[Name, ...] = ("reward",)
-    lasts: tuple[Name, ...] = ("next_obs",)
-
-    steps = 1
-    serves_tails = needs_neighbours = True
-    crosses_episodes = False
-
-    def __post_init__(self) -> None:
-        checks.settle(
-            self,
-            n=checks.whole("n", self.n, 1, MAX_LENGTH),
-            gamma=checks.real("gamma", self.gamma, 0, 1),
-            sums=field_names("sums", self.sums),
-            lasts=field_names("lasts", self.lasts),
-        )
-        if both := set(self.sums) & set(self.lasts):
-            raise ConfigError(f'field "{label(both.pop())}" cannot be in both sums and lasts.')
-
-    @property
-    def span(self) -> int:
-        return self.n
-
-
-@dataclass(frozen=True)
-class Window:
-    """A sample is `length` consecutive steps of one stream.
-
-    `pad=True` also serves windows that an episode's end or a cut leaves short, filled with zeros.
-    """
-
-    length: int
-    cross_episodes: bool = False
-    pad: bool = False
-
-    needs_neighbours = True
-
-    def __post_init__(self) -> None:
-        checks.settle(
-            self,
-            length=checks.whole("length", self.length, 1, MAX_LENGTH),
-            cross_episodes=checks.flag("cross_episodes", self.cross_episodes),
-            pad=checks.flag("pad", self.pad),
-        )
-
-    @property
-    def span(self) -> int:
-        return self.length
-
-    @property
-    def steps(self) -> int:
-        return self.length
-
-    @property
-    def serves_tails(self) -> bool:
-        return self.pad
-
-    @property
-    def crosses_episodes(self) -> bool:
-        return self.cross_episodes
-
-
-@dataclass(frozen=True)
-class Uniform:
-    """Every drawable sample is as likely as any other. `replace=False`: none twice in a batch."""
-
-    replace: bool = True
-
-    takes_rows = uses_priorities = False
-
-    def __post_init__(self) -> None:
-        checks.settle(self, replace=checks.flag("replace", self.replace))
-
-    @property
-    def is_distinct(self) -> bool:
-        return not self.replace
-
-
-@dataclass(frozen=True)
-class Prioritized:
-    """Probability is proportional to `(priority + eps) ** alpha`."""
-
-    alpha: float = 0.6
-    beta: float = 0.4
-    eps: float = 1e-6
-
-    takes_rows = is_distinct = False
-    uses_priorities = True
-
-    def __post_init__(self) -> None:
-        names = ("alpha", "beta", "eps")
-        checks.settle(self, **{name: checks.real(name, getattr(self, name)) for name in names})
-
-
-@dataclass(frozen=True)
-class Queue:
-    """Oldest first, each row once. Writes wait while it is full."""
-
-    takes_rows = is_distinct = True
-    uses_priorities = False
 
 
 @dataclass(frozen=True)
@@ -163,10 +48,6 @@ class Disk:
         checks.settle(self, directory=checks.path("directory", self.directory))
 
 
-View = Rows | NStep | Window
-Sampler = Uniform | Prioritized | Queue
-
-
 @dataclass(frozen=True)
 class Spec:
     """A whole buffer. `capacity` is in rows; `schema=None` takes it from the first write."""
@@ -181,8 +62,8 @@ class Spec:
     max_bytes: int | None = None
 
     def __post_init__(self) -> None:
-        checks.instance("view", self.view, Rows, NStep, Window)
-        checks.instance("sampler", self.sampler, Uniform, Prioritized, Queue)
+        checks.instance("view", self.view, *VIEWS)
+        checks.instance("sampler", self.sampler, *SAMPLERS)
         checks.instance("limit", self.limit, Limit)
         checks.settle(
             self,
@@ -206,15 +87,6 @@ class Spec:
         return hash((self.capacity, self.view, self.sampler, self.limit, self.storage, self.seed))
 
 
-def field_names(argument: str, names: Any) -> tuple[Name, ...]:
-    """References to fields, given as one name or several."""
-    if isinstance(names, str):
-        return (names,)
-    if not isinstance(names, tuple | list | set | frozenset):
-        raise ConfigError(f"{argument} must be field names, not {checks.shown(names)}.")
-    return tuple(name_of(argument, name) for name in names)
-
-
 def device_of(storage: str | Disk) -> str | None:
     """The torch device that holds the rows, or None if they are in host memory."""
     if isinstance(storage, Disk) or storage == "cpu":
@@ -224,7 +96,7 @@ def device_of(storage: str | Disk) -> str | None:
 
 def spec_to_json(spec: Spec) -> dict[str, Any]:
     """Everything but the storage, which belongs to a machine rather than to the rows."""
-    parts = {"view": spec.view, "sampler": spec.sampler}
+    parts: dict[str, Any] = {"view": spec.view, "sampler": spec.sampler}
     return {
         "capacity": spec.capacity,
         "fields": None if spec.schema is None else fields_to_json(flatten(spec.schema)),
@@ -236,7 +108,7 @@ def spec_to_json(spec: Spec) -> dict[str, Any]:
 
 
 def spec_from_json(entries: dict[str, Any]) -> Spec:
-    kinds = {kind.__name__: kind for kind in (Rows, NStep, Window, Uniform, Prioritized, Queue)}
+    kinds = {kind.__name__: kind for kind in (*VIEWS, *SAMPLERS)}
     arguments = dict(entries)
     for name in ("view", "sampler"):
         part = dict(arguments[name])
@@ -283,15 +155,18 @@ def check_room(spec: Spec, shards: int) -> None:
 
 
 def view_for_call(spec: Spec, view: Any) -> View:
-    """Checks that a view asked for by one call differs from the spec's only in its reach."""
+    """Checks that a view asked for by one call differs from the spec's only where it may."""
     if view is None or view == spec.view:
         return spec.view
-    checks.instance("view", view, Rows, NStep, Window)
-    if not isinstance(spec.sampler, Uniform):
+    checks.instance("view", view, *VIEWS)
+    if not spec.sampler.serves_other_views:
         raise ConfigError(f"A view for one call needs Uniform, but the sampler is {spec.sampler}.")
-    reach = {name: getattr(view, name) for name in ("n", "gamma", "length") if hasattr(view, name)}
-    if type(view) is not type(spec.view) or view != dataclasses.replace(spec.view, **reach):
-        raise ConfigError(f"view may differ from {spec.view} only in n, gamma or length: {view}.")
+    changes = {name: getattr(view, name) for name in view.per_call}
+    if type(view) is not type(spec.view) or view != type(view)(**vars(spec.view) | changes):
+        *names, last = (name for kind in VIEWS for name in kind.per_call)
+        raise ConfigError(
+            f"view may differ from {spec.view} only in {', '.join(names)} or {last}: {view}."
+        )
     if view.span > spec.capacity:
         raise ConfigError(f"{view} is longer than the capacity of {spec.capacity:,} rows.")
     return view
@@ -310,8 +185,7 @@ def _storage(storage: Any) -> str | Disk:
 
 
 def _check_fields(spec: Spec, layout: Layout) -> None:
-    fields = layout.fields
-    if device_of(spec.storage) and any(field.compress for field in fields.values()):
+    if device_of(spec.storage) and any(field.compress for field in layout.fields.values()):
         raise ConfigError('compress="lz4" needs CPU or disk storage: the GPU cannot expand it.')
     rows = max(spec.limit.min_size, spec.view.span)
     if spec.max_bytes is not None and spec.max_bytes < layout.least_bytes * rows:
@@ -319,27 +193,4 @@ def _check_fields(spec: Spec, layout: Layout) -> None:
             f"max_bytes is {spec.max_bytes:,}, but the {rows:,} rows that min_size and the view "
             f"need take at least {layout.least_bytes * rows:,} bytes."
         )
-    if not spec.view.needs_neighbours:
-        return
-    for key in layout.unusable_flags:
-        raise ConfigError(
-            f'field "{label(key)}" marks the end of an episode, so it needs one value a row, '
-            f"not shape {fields[key].shape}. Rename it, or give its role to another field."
-        )
-    if isinstance(spec.view, NStep):
-        named: dict[str, list[Key]] = {"sums": [], "lasts": []}
-        for argument, keys in named.items():
-            for name in getattr(spec.view, argument):
-                if not (found := under(name, fields)):
-                    raise ConfigError(
-                        f'NStep {argument} names "{label(name)}", but the fields are '
-                        f"{layout.names}. Pass {argument}=(...) to NStep."
-                    )
-                keys += found
-        for key in named["sums"]:
-            column = layout.by_key[key]
-            if not column.is_inline or column.dtype.kind == "c" or key in named["lasts"]:
-                raise ConfigError(
-                    f'NStep cannot sum field "{label(key)}": it must be real, of fixed size, '
-                    f"not in lasts, and without compress, next_of or frames."
-                )
+    spec.view.check_fields(layout)

@@ -13,7 +13,7 @@ import numpy as np
 
 from raybuffer.core import checks
 from raybuffer.core.errors import ConfigError, SchemaError
-from raybuffer.core.field import Schema
+from raybuffer.core.field import Schema, field_names
 from raybuffer.core.read.batches import Batches
 from raybuffer.core.read.epochs import Epochs
 from raybuffer.core.read.requests import MAX_BATCH, Delivery, Fetch
@@ -25,14 +25,7 @@ from raybuffer.core.rows.converting import to_ids, to_priorities
 from raybuffer.core.rows.encoding import encode
 from raybuffer.core.rows.inferring import infer_schema
 from raybuffer.core.rows.layout import Layout, layout_of
-from raybuffer.core.spec import (
-    NStep,
-    Spec,
-    View,
-    field_names,
-    view_for_call,
-    with_layout,
-)
+from raybuffer.core.spec import Spec, View, view_for_call, with_layout
 from raybuffer.core.write.writer import MAX_STREAMS, Writer
 
 Checked = TypeVar("Checked")
@@ -309,8 +302,7 @@ class Verbs(ABC):
         else:
             self._current_spec()
         if self._layout is None:
-            summed = self._spec.view.sums if isinstance(self._spec.view, NStep) else ()
-            inferred = layout_of(infer_schema(rows, axes, summed))
+            inferred = layout_of(infer_schema(rows, axes, self._spec.view.sums))
             with_layout(self._spec, inferred)
             checked = check(inferred)
             self._agree(inferred)
@@ -368,7 +360,7 @@ class Verbs(ABC):
         return False
 
     def _beta(self) -> float:
-        return getattr(self._spec.sampler, "beta", 0.0)
+        return self._spec.sampler.beta
 
     def _batch_size(self, n: Any, view: View) -> int:
         n = checks.whole("n", n, 1, MAX_BATCH // view.span)

@@ -114,7 +114,8 @@ async def observe(shard):
     return {
         "rows": await contents(shard),
         "samples": await contents(shard, as_samples=True),
-        "priorities": ring.priorities and ring.table.priorities[ring.held()].tolist(),
+        "priorities": ring.spec.sampler.uses_priorities
+        and ring.table.priorities[ring.held()].tolist(),
         "mass": round(ring.census().mass, 9),
         "counts": (state.next_id, state.stored, state.sampled, ring.size),
     }

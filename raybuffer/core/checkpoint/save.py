@@ -64,18 +64,18 @@ class Snapshot:
             return
         table = ring.table
         self._index["flags"] = ring.flags_of(self._slots)
-        if ring.priorities:
+        if ring.spec.sampler.uses_priorities:
             self._index["priorities"] = table.priorities[self._slots]
         rows = max(SEGMENT_BYTES * ring.size // ring.nbytes, 1)
-        shared = 0 if ring.spec.sampler.takes_rows else self._share(earlier, rows)
-        starts = np.arange(shared, len(self._slots), rows)
+        linked = 0 if ring.spec.sampler.takes_rows else self._link(earlier, rows)
+        starts = np.arange(linked, len(self._slots), rows)
         positions = table.positions_of(self._slots[starts]).tolist()
         self._pending.extend(
             (p, s, s + rows) for p, s in zip(positions, starts.tolist(), strict=True)
         )
         table.before_overwrite = self.save_before
 
-    def _share(self, earlier: Sequence[Segment], full: int) -> int:
+    def _link(self, earlier: Sequence[Segment], full: int) -> int:
         """Links the earlier segments that still hold live rows. Gives how many rows they cover."""
         reached = tail = self._ring.state.tail
         for segment in earlier:

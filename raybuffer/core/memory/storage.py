@@ -6,7 +6,7 @@ import numpy as np
 
 from raybuffer.core.memory.machine import room_for_rows
 from raybuffer.core.memory.regions import Memory, carve, lay_out
-from raybuffer.core.rows.chunk import NO_BYTES, Packed, compact
+from raybuffer.core.rows.chunk import NO_BYTES, TERMINATED, Packed, compact
 from raybuffer.core.rows.copying import copy_blobs
 from raybuffer.core.rows.layout import Column, Layout, inline_view
 from raybuffer.core.spec import Spec, device_of
@@ -68,7 +68,7 @@ class Storage(Source):
 
     def __init__(self, spec: Spec, layout: Layout, slots: int, memory: Memory) -> None:
         places, nbytes = table_places(spec, layout, slots)
-        self.table = memory("table", nbytes, 0)
+        self.slots, self.table = slots, memory("table", nbytes, 0)
         self.arrays = carve(self.table.array, places)
         self.arena = None
         if layout.outside and not device_of(spec.storage):
@@ -80,6 +80,9 @@ class Storage(Source):
         super().__init__(layout, self.arrays["records"], self.arrays["refs"], blobs)
         self._records_at = places["records"][2]
         self._views = layout.views(self.records)
+
+    def terminated(self, rows: np.ndarray) -> np.ndarray:
+        return self.arrays["flags"][rows] & TERMINATED
 
     def write_records(self, slot: int, records: Any, start: int, stop: int) -> None:
         """Copies records[start:stop], packed or as a list of columns, to the slots from `slot`."""
@@ -112,8 +115,6 @@ class Storage(Source):
 def open_storage(spec: Spec, layout: Layout, slots: int, memory: Memory) -> Storage:
     if device_of(spec.storage) is None:
         return Storage(spec, layout, slots, memory)
-    from raybuffer.core.memory.device import (
-        DeviceStorage,  # only these shards pay for importing torch
-    )
+    from raybuffer.core.memory.device import DeviceStorage  # only now: it imports torch
 
     return DeviceStorage(spec, layout, slots, memory)

@@ -11,12 +11,12 @@ from raybuffer.core.batch import Batch
 from raybuffer.core.field import Key, Name, is_bfloat16, label
 from raybuffer.core.memory.device import DeviceSource
 from raybuffer.core.read.requests import Delivery
-from raybuffer.core.read.selection import Part, n_step_columns
+from raybuffer.core.read.selection import Part
 from raybuffer.core.read.varying import owned, padded, varying_values
 from raybuffer.core.rows.compression import EXPANDER, damaged
 from raybuffer.core.rows.copying import IN_ORDER, gather_inline, gather_parts
 from raybuffer.core.rows.layout import Column, Layout
-from raybuffer.core.spec import NStep, View, Window
+from raybuffer.core.spec import View
 from raybuffer.core.tensors import as_tensor, moved
 
 _from_numpy = torch.from_numpy
@@ -26,12 +26,10 @@ class Assembler:
     """Makes batches of one size and form. What does not change between them is worked out once."""
 
     def __init__(self, layout: Layout, view: View, n: int, fields: tuple[Name, ...] | None) -> None:
-        self._view, self._n = view, n
-        self._shape = torch.Size((n, view.length) if isinstance(view, Window) else (n,))
+        self._view, self._n, self._companions = view, n, view.companions().items()
+        self._shape = torch.Size((n, *view.shape))
         self._columns = layout.columns if fields is None else layout.select(fields)
-        self._sums, self._lasts = (
-            n_step_columns(layout, view) if isinstance(view, NStep) else ([], [])
-        )
+        self._sums, self._lasts = view.folded_columns(layout)
         fixed = [c for c in self._columns if not c.axes and c not in self._sums]
         self._varying = [column for column in self._columns if column.axes]
         self._is_plain = len(fixed) == len(self._columns)
@@ -73,11 +71,11 @@ class Assembler:
             batch = Batch(fields, self._shape, ids, probabilities, beta, device)
         if not self._is_plain:
             self._add_sums_and_varying(batch, parts)
-        if isinstance(self._view, NStep):
-            batch.discounts = batch._placed(self._joined(parts, "discounts"))
+        for name, work_out in self._companions:
+            values = self._scatter(parts, [work_out(part.selection) for part in parts])
+            setattr(batch, name, batch._placed(values))
+        if parts[0].selection.steps is not None:
             batch._steps = _from_numpy(self._joined(parts, "steps"))
-        elif isinstance(self._view, Window) and self._view.pad:
-            batch.mask = batch._placed(self._joined(parts, "rows") >= 0)
         if parts[0].selection.slots is not None:
             batch._slots = _from_numpy(self._joined(parts, "slots"))
         return batch
@@ -147,7 +145,7 @@ class Assembler:
             if column.pad:
                 fields[column.key], lengths = padded(column, values, self._shape, batch._device)
                 batch.lengths[label(column.key)] = batch._placed(lengths)
-            elif isinstance(self._view, Window):
+            elif self._view.shape:
                 fields[column.key] = [values[i : i + steps] for i in range(0, len(values), steps)]
             else:
                 fields[column.key] = values

@@ -1,10 +1,10 @@
-"""Which row follows which, and so which rows start a drawable sample.
+"""The eligibility of consecutive steps: which row follows which.
 
 A chain is a run of one stream's rows that a sample may span. Each row links to its successor, and
-a sample is named by its first row. It becomes drawable when its last row arrives, so evicting the
+a sample is named by its first row. It becomes eligible when its last row arrives, so evicting the
 oldest row never breaks a sample that remains.
 
-    stream A   a0 ------ a1 -- a2 ------ a3|     Window(3): a0 and a1 are drawable
+    stream A   a0 ------ a1 -- a2 ------ a3|     Window(3): a0 and a1 are eligible
     stream B       b0 ------------- b1           b0 and b1 still wait
 """
 
@@ -12,85 +12,64 @@ import numpy as np
 
 from raybuffer.core.memory.pages import untouched_zeros
 from raybuffer.core.native import kernel
+from raybuffer.core.ring.eligibility import (
+    COVERED,
+    ELIGIBLE,
+    ELIGIBLE_ROWS,
+    GONE,
+    GONE_ROWS,
+    MAX_SPAN,
+    WAITING,
+    Eligibility,
+)
 from raybuffer.core.rows.chunk import CUT, ENDED
-from raybuffer.core.spec import MAX_LENGTH, View, Window
 
-# A row's status. COVERED is inside a queue's window; GONE was taken, or can never be served.
-WAITING, READY, COVERED, GONE = range(4)
-BYTES_PER_ROW = 9
+Array = np.ndarray
 
 # A row's columns, and a chain's: its live rows, how many of them wait, and the oldest of those.
 _NEXT, _CHAIN = range(2)
 _LIVE, _WAITING, _PENDING = range(3)
 _CLOSED = -1
-# The words of `counts`: the view's settings, then running counts.
-_LENGTH, _TAILS, _TILES, _ENDS, _READY, _GONE, _CHAINS, _FREE, _RELEASED = range(9)
+# Its own words of `counts`: the view's settings, then running counts.
+_LENGTH, _TAILS, _TILES, _ENDS, _CHAINS, _FREE, _RELEASED = range(2, 9)
 
 
-class Links:
-    def __init__(self, view: View, slots: int, queued: bool) -> None:
+class Chains(Eligibility):
+    def __init__(self, slots: int, span: int, tails: bool, crosses: bool, tiles: bool) -> None:
+        """With `tiles`, samples lie end to end; without, each row may start one."""
+        super().__init__(slots, span, tails, tiles, CUT if crosses else CUT | ENDED, 0, -1, 0)
         self.rows = untouched_zeros((slots, 2), np.int32)
-        self.status = untouched_zeros((slots,), np.uint8)
         self.chains = untouched_zeros((slots + 1, 3), np.int32)
         # longer[k] counts the chains that hold back their last rows and have more than k of them.
         # From it follows the number of samples of any other length.
-        self._longer = np.zeros(min(slots, MAX_LENGTH), np.int64)
-        self._length, self.tails = view.span, view.serves_tails
-        ends = CUT if view.crosses_episodes else CUT | ENDED
-        tiles = queued and isinstance(view, Window)
-        self._counts = np.array([self._length, self.tails, tiles, ends, 0, 0, 0, -1, 0], np.int64)
-        self._arrays = self.rows, self.status, self.chains, self._longer, self._counts
+        self._longer = np.zeros(min(slots, MAX_SPAN), np.int64)
+        self._length, self.tails = span, tails
+        self._arrays = self.rows, self.status, self.chains, self._longer, self.counts
 
-    @property
-    def ready(self) -> int:
-        return int(self._counts[_READY])
+    def count(self, span: int, size: int) -> int:
+        return self.eligible if span == self._length else size - int(self._longer[: span - 1].sum())
 
-    @property
-    def gone(self) -> int:
-        return int(self._counts[_GONE])
-
-    def drawable(self, length: int, size: int) -> int:
-        """How many samples of another length there are among `size` rows."""
-        return size - int(self._longer[: length - 1].sum())
-
-    def append(
-        self, head: int, previous: np.ndarray, flags: np.ndarray, streams: int, skipped: np.ndarray
-    ) -> np.ndarray:
-        """Links rows, given the position of each one's predecessor. Gives the slots made ready."""
+    def append(self, head: int, previous: Array, flags: Array, streams: int, taken: Array) -> Array:
         released = self._room(len(flags) + streams * self._length)
-        _append(*self._arrays, released, head, previous, flags, skipped)
-        return released[: self._counts[_RELEASED]]
+        _append(*self._arrays, released, head, previous, flags, taken)
+        return released[: self.counts[_RELEASED]]
 
-    def cut(self, slots: np.ndarray) -> np.ndarray:
-        """Ends the chains whose last rows these are. Gives the slots made ready."""
+    def cut(self, slots: Array) -> Array:
         released = self._room(len(slots) * self._length)
         _cut(*self._arrays, released, slots)
-        return released[: self._counts[_RELEASED]]
+        return released[: self.counts[_RELEASED]]
 
     def evict(self, start: int, stop: int) -> None:
         _evict(*self._arrays, start, stop)
 
-    def take(self, rows: np.ndarray, samples: int) -> None:
-        """Marks the rows of some samples as taken from the queue."""
-        self.status[rows] = GONE
-        self._counts[_READY] -= samples
-        self._counts[_GONE] += len(rows)
-
-    def walk(self, starts: np.ndarray, length: int) -> np.ndarray:
-        """Each sample's slots, with -1 past the end of its chain."""
-        slots = np.empty((len(starts), length), np.int32)
+    def rows_of(self, starts: Array, span: int) -> Array:
+        slots = np.empty((len(starts), span), np.int32)
         _walk(self.rows, starts, slots)
         return slots
 
-    def successors(self, slots: np.ndarray) -> np.ndarray:
-        return self.rows[slots, _NEXT]
-
-    def _room(self, most: int) -> np.ndarray:
-        self._counts[_RELEASED] = 0
+    def _room(self, most: int) -> Array:
+        self.counts[_RELEASED] = 0
         return np.empty(min(most, len(self.status)), np.int32)
-
-
-Array = np.ndarray
 
 
 @kernel
@@ -98,9 +77,9 @@ def _release(rows: Array, status: Array, chain: Array, counts: Array, released: 
     """Makes the chain's oldest waiting row the start of a sample."""
     released[counts[_RELEASED]] = chain[_PENDING]
     counts[_RELEASED] += 1
-    counts[_READY] += 1
+    counts[ELIGIBLE_ROWS] += 1
     for step in range(chain[_WAITING] if counts[_TILES] else 1):
-        status[chain[_PENDING]] = COVERED if step else READY
+        status[chain[_PENDING]] = COVERED if step else ELIGIBLE
         chain[_PENDING] = rows[chain[_PENDING], _NEXT]
         chain[_WAITING] -= 1
 
@@ -119,7 +98,7 @@ def _close(
         for _ in range(chain[_WAITING]):
             status[chain[_PENDING]] = GONE
             chain[_PENDING] = rows[chain[_PENDING], _NEXT]
-            counts[_GONE] += 1
+            counts[GONE_ROWS] += 1
     chain[_WAITING] = _CLOSED
 
 
@@ -134,14 +113,14 @@ def _append(
     head: int,
     previous: Array,
     flags: Array,
-    skipped: Array,
+    taken: Array,
 ) -> None:
     for row in range(len(flags)):
         slot = (head + row) % len(rows)
         rows[slot, _NEXT] = rows[slot, _CHAIN] = -1
-        if len(skipped) and skipped[row]:
+        if len(taken) and taken[row]:
             status[slot] = GONE
-            counts[_GONE] += 1
+            counts[GONE_ROWS] += 1
             continue
         before = previous[row] % len(rows)
         index = rows[before, _CHAIN] if previous[row] >= 0 else -1
@@ -191,8 +170,8 @@ def _evict(
     for position in range(start, stop):
         slot = position % len(rows)
         was, status[slot] = status[slot], WAITING
-        counts[_READY] -= was == READY
-        counts[_GONE] -= was == GONE
+        counts[ELIGIBLE_ROWS] -= was == ELIGIBLE
+        counts[GONE_ROWS] -= was == GONE
         index = rows[slot, _CHAIN]
         if index < 0:
             continue
@@ -219,7 +198,7 @@ def _walk(rows: Array, starts: Array, slots: Array) -> None:
 
 @kernel
 def starts_sample(rows: Array, chains: Array, slot: int, length: int, tails: bool) -> bool:
-    """Whether a row starts a drawable sample of a length other than the spec's."""
+    """Whether a row starts an eligible sample of a length other than the spec's."""
     if tails and chains[rows[slot, _CHAIN], _WAITING] == _CLOSED:
         return True
     for _ in range(length - 1):

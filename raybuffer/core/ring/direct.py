@@ -12,14 +12,14 @@ from raybuffer.core.ring.ring import Ring
 from raybuffer.core.rows.checking import plain_values
 from raybuffer.core.rows.chunk import CUT, NO_BYTES
 from raybuffer.core.rows.encoding import end_flags
-from raybuffer.core.spec import Uniform, device_of
+from raybuffer.core.spec import device_of
 
 
 def allows_direct(ring: Ring) -> bool:
     spec, layout = ring.spec, ring.layout
     if layout is None or layout.outside or device_of(spec.storage):
         return False
-    is_plain = not spec.view.needs_neighbours and isinstance(spec.sampler, Uniform)
+    is_plain = not (ring.eligibility or spec.sampler.takes_rows or spec.sampler.uses_priorities)
     return is_plain and spec.max_bytes is None and spec.limit.samples_per_insert is None
 
 

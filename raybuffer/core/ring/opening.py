@@ -1,14 +1,18 @@
-"""The ring that a spec asks for."""
+"""The ring that a spec's sampler asks for."""
 
 from raybuffer.core.memory.regions import Memory
 from raybuffer.core.memory.table import State
 from raybuffer.core.ring.ring import Ring
+from raybuffer.core.samplers.prioritized import PrioritizedRing
 from raybuffer.core.samplers.queue import QueueRing
-from raybuffer.core.spec import Spec
+from raybuffer.core.samplers.uniform import UniformRing
+from raybuffer.core.spec import Prioritized, Queue, Spec, Uniform
+
+_RINGS = {Uniform: UniformRing, Prioritized: PrioritizedRing, Queue: QueueRing}
 
 
 def open_ring(
     spec: Spec, memory: Memory, shard: int = 0, shards: int = 1, state: State | None = None
 ) -> Ring:
-    kind = QueueRing if spec.sampler.takes_rows else Ring
+    kind = next(_RINGS[each] for each in type(spec.sampler).__mro__ if each in _RINGS)
     return kind(spec, memory, shard, shards, state)

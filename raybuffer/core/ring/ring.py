@@ -1,6 +1,7 @@
 """One shard's rows: what is written, evicted and drawn. It checks no limit and counts no read."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -10,28 +11,18 @@ from raybuffer.core.memory.regions import Memory
 from raybuffer.core.memory.storage import FLOOR_ID, FLOOR_POSITION, open_storage
 from raybuffer.core.memory.table import State, Table, predecessors
 from raybuffer.core.native import generator
-from raybuffer.core.read.selection import Selection, n_step
-from raybuffer.core.ring import chains as linking
-from raybuffer.core.ring.chains import GONE, READY, Links
+from raybuffer.core.read.selection import Selection
+from raybuffer.core.ring.eligibility import ELIGIBLE, GONE, Eligibility
 from raybuffer.core.ring.ids import first_id
 from raybuffer.core.ring.limit import Census
-from raybuffer.core.rows.chunk import CUT, NO_BYTES, Chunk, aligned, distinct_blobs
+from raybuffer.core.rows.chunk import CUT, Chunk, aligned, distinct_blobs
 from raybuffer.core.rows.layout import Layout, layout_of
-from raybuffer.core.samplers import prioritized as weighing
-from raybuffer.core.samplers.prioritized import Priorities
-from raybuffer.core.samplers.uniform import draw_uniform
-from raybuffer.core.spec import (
-    NStep,
-    Prioritized,
-    Spec,
-    View,
-    share,
-)
+from raybuffer.core.spec import Spec, View, share
 
 Array = np.ndarray
 
 MAX_SLOTS = 2**31 - 1
-_NONE_SKIPPED = np.empty(0, bool)
+_NONE_TAKEN = np.empty(0, bool)
 
 
 def slots_for(spec: Spec, capacity: int) -> int:
@@ -43,13 +34,9 @@ def slots_for(spec: Spec, capacity: int) -> int:
 
 def bookkeeping_bytes(spec: Spec, layout: Layout) -> int:
     """What a row takes beyond its fields."""
-    return (
-        17  # its id, stream and flags
-        + (16 * layout.references + 8 if layout.outside else 0)
-        + (linking.BYTES_PER_ROW if spec.view.needs_neighbours else 0)
-        + (8 + weighing.BYTES_PER_ROW if isinstance(spec.sampler, Prioritized) else 0)
-        + (8 if spec.sampler.takes_rows else 0)
-    )
+    parts = 16 * layout.references + 8 if layout.outside else 0
+    labels = 17  # its id, stream and flags
+    return labels + parts + spec.view.bytes_per_row + spec.sampler.bytes_per_row
 
 
 def row_budget(spec: Spec, layout: Layout, shards: int) -> float:
@@ -71,8 +58,11 @@ def check_max_bytes(spec: Spec, shards: int, chunk: Chunk) -> None:
         )
 
 
-class Ring:
-    """Holds no rows until its spec has a schema; a ring with one then takes its place."""
+class Ring(ABC):
+    """Holds no rows until its spec has a schema; a ring with one then takes its place.
+
+    Each sampler has a subclass, which chooses among the eligible samples.
+    """
 
     def __init__(
         self,
@@ -87,8 +77,7 @@ class Ring:
         self.rng = generator(spec.seed, shard)
         self.capacity = share(spec.capacity, shard, shards)
         self.wanted = 0
-        self.links: Links | None = None
-        self.priorities: Priorities | None = None
+        self.eligibility: Eligibility | None = None  # None: every row is eligible
         self.open_streams: dict[int, int] = {}  # each one's last position
         self.commit: Callable[[], None] = lambda: None  # for a step that must not be undone
         self._prune_at = 64
@@ -105,7 +94,8 @@ class Ring:
 
     @property
     def size(self) -> int:
-        return self.state.head - self.state.tail - (self.links.gone if self.links else 0)
+        gone = self.eligibility.gone if self.eligibility else 0
+        return self.state.head - self.state.tail - gone
 
     @property
     def nbytes(self) -> int:
@@ -113,17 +103,23 @@ class Ring:
             return 0
         return self.size * self._row_bytes + self.table.arena_bytes(self.state.tail)
 
+    @property
+    def mass(self) -> float:
+        """The eligible samples' total weight, under a sampler that weighs them."""
+        return 0.0
+
     def drawable(self, view: View | None = None) -> int:
-        if self.links is None:
+        if self.eligibility is None:
             return self.size
-        if view is None or view.span == self.spec.view.span:
-            return self.links.ready
-        return self.links.drawable(view.span, self.size)
+        if view is None or view is self.spec.view:
+            return self.eligibility.eligible
+        return self.eligibility.count(view.span, self.size)
 
     def census(self, view: View | None = None) -> Census:
-        state, mass = self.state, self.priorities.mass if self.priorities else 0.0
-        counts = self.size, self.capacity, self.drawable(), self.drawable(view)
-        return Census(*counts, mass, state.made, state.drawn, self.rng.item(), self.wanted)
+        state, drawable = self.state, self.drawable()
+        asked = drawable if view is self.spec.view else self.drawable(view)
+        counts = self.size, self.capacity, drawable, asked, self.mass
+        return Census(*counts, state.made, state.drawn, self.rng.item(), self.wanted)
 
     # Writing
 
@@ -170,24 +166,21 @@ class Ring:
             budget = share(self.spec.max_bytes, self.shard, self.shards) - rows * self._row_bytes
             budget -= int(arrivals.costs.sum()) if arrivals else 0
             tail = table.tail_within(tail, self._row_bytes, budget)
-        default = self.priorities.largest if self.priorities and self.size else 1.0
 
         previous = table.write(chunk, last, arrivals, tail)
         self._evict(tail)
         state.head += rows
         state.next_id = state.next_id + rows if chunk.ids is None else int(chunk.ids[-1]) + 1
         self._remember(keys, last)
-        released = None
-        if self.links:
-            released = self.links.append(head, previous, chunk.flags, len(keys), _NONE_SKIPPED)
-        state.made += rows if released is None else len(released)
-        if self.priorities:
-            given = np.full(rows, default)
-            if chunk.priorities is not None:
-                np.copyto(given, chunk.priorities, where=~np.isnan(chunk.priorities))
-            self.priorities.set(table.slots_of(head, state.head), given)
-            if released is not None:
-                self.priorities.refresh(released)
+        if self.eligibility:
+            new = self.eligibility.append(head, previous, chunk.flags, len(keys), _NONE_TAKEN)
+            self._admit(new)
+        else:
+            state.made += rows
+
+    def _admit(self, slots: Array) -> None:
+        """Takes note of samples that have become eligible."""
+        self.state.made += len(slots)
 
     def _remember(self, keys: list[int], last: Array) -> None:
         self.open_streams.update(zip(keys, last.tolist(), strict=True))
@@ -197,10 +190,8 @@ class Ring:
 
     def _evict(self, tail: int) -> None:
         if tail > self.state.tail:
-            if self.links:
-                self.links.evict(self.state.tail, tail)
-            if self.priorities:
-                self.priorities.forget(self.table.slots_of(self.state.tail, tail))
+            if self.eligibility:
+                self.eligibility.evict(self.state.tail, tail)
             self.state.tail = tail
 
     def cut(self, keys: Iterable[int]) -> None:
@@ -210,11 +201,8 @@ class Ring:
             return
         slots = (np.array(ends) % self.table.slots).astype(np.int32)
         self.table.flags[slots] |= CUT
-        if self.links:
-            released = self.links.cut(slots)
-            self.state.made += len(released)
-            if self.priorities:
-                self.priorities.refresh(released)
+        if self.eligibility:
+            self._admit(self.eligibility.cut(slots))
 
     def leave_gap(self, chunk: Chunk) -> None:
         """After a chunk was dropped, its streams' next rows do not follow from their last."""
@@ -222,21 +210,13 @@ class Ring:
         self.cut([] if chunk.cuts is None else chunk.cuts.tolist())
 
     def update_priorities(self, ids: Array, priorities: Array) -> None:
-        if self.priorities is None:
-            self.state.stale_updates += len(ids)
-            return
-        slots = self.table.locate(ids)
-        if np.count_nonzero(slots < 0):
-            slots, priorities = slots[slots >= 0], priorities[slots >= 0]
-            self.state.stale_updates += len(ids) - len(slots)
-        self.priorities.set(slots, priorities)
+        self.state.stale_updates += len(ids)
 
     def refund(self, samples: int) -> None:
         """Takes back the charge for samples that were drawn ahead and never used."""
         self.state.sampled -= samples
-        self.state.drawn = max(
-            self.state.drawn - samples, min(self.state.drawn, 0)
-        )  # after a clear
+        least = min(self.state.drawn, 0)  # a clear may have dropped the charge already
+        self.state.drawn = max(self.state.drawn - samples, least)
 
     def clear(self) -> None:
         if self.layout is not None:
@@ -246,36 +226,27 @@ class Ring:
 
     # Reading
 
+    @abstractmethod
     def draw(self, n: int, view: View, rng: Array | None = None) -> Selection:
-        """One batch's share. The caller has seen that enough is drawable."""
-        state, table, rng = self.state, self.table, self.rng if rng is None else rng
-        if self.priorities and self.priorities.mass > 0:
-            return self.select(*self.priorities.draw(rng, n), view)
-        drawable = self.drawable(view)
-        length = 0 if self.links is None or view.span == self.spec.view.span else view.span
-        replace = not self.spec.sampler.is_distinct
-        among = state.tail % table.slots, state.head - state.tail, table.slots
-        starts = draw_uniform(rng, *among, n, drawable, self.links, length, replace)
-        return self.select(starts, 1 / drawable, view)
+        """Chooses n samples. The caller has seen that enough are drawable."""
 
     def select(self, starts: Array, probabilities: Array | float, view: View) -> Selection:
         """Expands the rows in these slots into samples of the view."""
-        ids = self.table.ids_of(starts)
-        if self.links is None or not view.needs_neighbours:
-            return Selection(ids, starts[:, None], probabilities)
-        walked = Selection(ids, self.links.walk(starts, view.span), probabilities)
-        if isinstance(view, NStep):
-            return n_step(self.table.storage, self.table.flags, view, walked)
-        return walked
+        if self.eligibility is None or (span := view.span) == 1:
+            rows = starts[:, None]
+        else:
+            rows = self.eligibility.rows_of(starts, span)
+        selection = Selection(self.table.ids_of(starts), rows, probabilities)
+        return view.fold(self.table.storage, selection)
 
     def locate(self, ids: Array, drawable: bool = False) -> Array:
         """The slot of each id, or -1 where no row, or no drawable sample, has it."""
         if self.layout is None:
             return np.full(len(ids), -1, np.int32)
         slots = self.table.locate(ids)
-        if self.links:
-            status = self.links.status[slots]
-            slots[status != READY if drawable else status == GONE] = -1
+        if self.eligibility:
+            status = self.eligibility.status[slots]
+            slots[status != ELIGIBLE if drawable else status == GONE] = -1
         return slots
 
     def held(self, drawable: bool = False) -> Array:
@@ -283,10 +254,10 @@ class Ring:
         if self.layout is None:
             return np.empty(0, np.int32)
         slots = self.table.live_slots()
-        if self.links is None:
+        if self.eligibility is None:
             return slots
-        status = self.links.status[slots]
-        return slots[status == READY if drawable else status != GONE]
+        status = self.eligibility.status[slots]
+        return slots[status == ELIGIBLE if drawable else status != GONE]
 
     def ids(self, drawable: bool = False) -> Array:
         slots = self.held(drawable)
@@ -330,13 +301,9 @@ class Ring:
         self._rebuild()
 
     def _start_empty(self) -> None:
-        spec = self.spec
         self.open_streams, self._prune_at = {}, 64
-        if spec.view.needs_neighbours:
-            self.links = Links(spec.view, self.table.slots, spec.sampler.takes_rows)
-        if isinstance(spec.sampler, Prioritized):
-            status = self.links.status if self.links else NO_BYTES
-            self.priorities = Priorities(spec.sampler, self.table.priorities, status)
+        takes_rows = self.spec.sampler.takes_rows
+        self.eligibility = self.spec.view.eligibility(self.table.storage, takes_rows)
 
     def _rebuild(self) -> None:
         self._start_empty()
@@ -347,11 +314,6 @@ class Ring:
         self._remember(keys.tolist(), last)
         if table.storage.layout.outside:
             table.arena.rebuild(table.storage.refs[slots], np.arange(state.tail, state.head))
-        if self.links:
-            taken = table.taken[slots] > 0 if len(table.taken) else _NONE_SKIPPED
-            self.links.append(state.tail, previous, flags, len(keys), taken)
-        if self.priorities:
-            # Slots that were never written are left alone, so that they take no memory.
-            unfinished = np.flatnonzero(table.priorities)
-            table.priorities[unfinished[table.positions_of(unfinished) >= state.head]] = 0
-            self.priorities.refresh(slots)
+        if self.eligibility:
+            taken = table.taken[slots] > 0 if len(table.taken) else _NONE_TAKEN
+            self.eligibility.append(state.tail, previous, flags, len(keys), taken)

@@ -4,59 +4,91 @@ Both have eight children a node, which is one cache line. A parent is always rec
 children, so rounding errors cannot build up.
 """
 
+from typing import Any
+
 import numpy as np
 
 from raybuffer.core.memory.pages import untouched_zeros
 from raybuffer.core.native import address, kernel, prefetch, uniform
-from raybuffer.core.ring.chains import READY
-from raybuffer.core.spec import Prioritized
+from raybuffer.core.ring.eligibility import ELIGIBLE
+from raybuffer.core.rows.chunk import NO_BYTES, Chunk
+from raybuffer.core.samplers.uniform import UniformRing
+from raybuffer.core.spec import View
+from raybuffer.core.views.selection import Selection
 
 Array = np.ndarray
 
-BYTES_PER_ROW = 11
 _HEAVIEST = 1e290  # so that a sum of weights cannot overflow
 
 
-class Priorities:
-    def __init__(self, sampler: Prioritized, raw: Array, status: Array) -> None:
-        """`raw` holds each slot's priority as given. With no `status`, every row is drawable."""
-        self._sampler, self._raw, self._status = sampler, raw, status
-        sizes = [len(raw)]
+class PrioritizedRing(UniformRing):
+    """A row that starts no eligible sample weighs nothing. If none has weight, draws are even."""
+
+    @property
+    def mass(self) -> float:
+        return 0.0 if self.layout is None else self._sums.item(-1)
+
+    def draw(self, n: int, view: View, rng: Array | None = None) -> Selection:
+        if not self.mass:
+            return super().draw(n, view, rng)
+        slots, probabilities = np.zeros(n, np.int32), np.empty(n)
+        _descend(self._sums, self._levels, self.rng if rng is None else rng, slots, probabilities)
+        return self.select(slots, probabilities, view)
+
+    def update_priorities(self, ids: Array, priorities: Array) -> None:
+        if self.layout is None:
+            return super().update_priorities(ids, priorities)
+        slots = self.table.locate(ids)
+        if np.count_nonzero(slots < 0):
+            slots, priorities = slots[slots >= 0], priorities[slots >= 0]
+            self.state.stale_updates += len(ids) - len(slots)
+        _assign(self._raw, slots, priorities)
+        self._refresh(slots)
+
+    def _append(self, chunk: Chunk, evict_all: bool) -> None:
+        given = np.full(len(chunk), self._maxima[-1] if self.size else 1.0)
+        if chunk.priorities is not None:
+            np.copyto(given, chunk.priorities, where=~np.isnan(chunk.priorities))
+        super()._append(chunk, evict_all)
+        slots = self.table.slots_of(self.state.head - len(chunk), self.state.head)
+        _assign(self._raw, slots, given)
+        self._refresh(slots)
+
+    def _admit(self, slots: Array) -> None:
+        super()._admit(slots)
+        self._refresh(slots)
+
+    def _evict(self, tail: int) -> None:
+        if tail > self.state.tail:
+            slots = self.table.slots_of(self.state.tail, tail)
+            self._raw[slots] = self._sums[slots] = 0
+            _propagate(self._sums, self._maxima, self._raw, self._levels, slots)
+            super()._evict(tail)
+
+    def _refresh(self, slots: Array) -> None:
+        """Takes note of slots whose priority or status changed."""
+        sampler: Any = self.spec.sampler
+        status = self.eligibility.status if self.eligibility else NO_BYTES
+        _weigh(self._sums, self._raw, status, slots, sampler.alpha, sampler.eps)
+        _propagate(self._sums, self._maxima, self._raw, self._levels, slots)
+
+    def _start_empty(self) -> None:
+        super()._start_empty()
+        self._raw = self.table.priorities  # each slot's, as given
+        sizes = [len(self._raw)]
         while len(sizes) < 2 or sizes[-1] > 8:
             sizes.append(-(-sizes[-1] // 64) * 8)
         self._levels = np.cumsum([0, *sizes])  # where each starts; the root is the very last node
         nodes = sum(sizes) + 1
         self._sums = untouched_zeros((nodes,), np.float64)
-        self._maxima = untouched_zeros((nodes - len(raw),), np.float64)
+        self._maxima = untouched_zeros((nodes - len(self._raw),), np.float64)
 
-    @property
-    def mass(self) -> float:
-        return float(self._sums[-1])
-
-    @property
-    def largest(self) -> float:
-        return float(self._maxima[-1])
-
-    def set(self, slots: Array, priorities: Array) -> None:
-        """Among repeated slots, the largest priority wins."""
-        _assign(self._raw, slots, priorities)
-        self.refresh(slots)
-
-    def refresh(self, slots: Array) -> None:
-        """Takes note of slots whose priority or status changed."""
-        alpha, eps = self._sampler.alpha, self._sampler.eps
-        _weigh(self._sums, self._raw, self._status, slots, alpha, eps)
-        _propagate(self._sums, self._maxima, self._raw, self._levels, slots)
-
-    def forget(self, slots: Array) -> None:
-        self._raw[slots] = self._sums[slots] = 0
-        _propagate(self._sums, self._maxima, self._raw, self._levels, slots)
-
-    def draw(self, state: Array, n: int) -> tuple[Array, Array]:
-        """The slots of n independent draws, and their probabilities. The mass must be positive."""
-        slots, probabilities = np.zeros(n, np.int32), np.empty(n)
-        _descend(self._sums, self._levels, state, slots, probabilities)
-        return slots, probabilities
+    def _rebuild(self) -> None:
+        super()._rebuild()
+        # Slots that were never written are left alone, so that they take no memory.
+        unfinished = np.flatnonzero(self._raw)
+        self._raw[unfinished[self.table.positions_of(unfinished) >= self.state.head]] = 0
+        self._refresh(self.table.live_slots())
 
 
 @kernel
@@ -71,6 +103,7 @@ def importance_weights(probabilities: Array, beta: float) -> Array:
 
 @kernel
 def _assign(raw: Array, slots: Array, priorities: Array) -> None:
+    """Among repeated slots, the largest priority wins."""
     for slot in slots:
         raw[slot] = 0
     for index in range(len(slots)):
@@ -83,8 +116,8 @@ def _weigh(sums: Array, raw: Array, status: Array, slots: Array, alpha: float, e
     for slot in slots:
         prefetch(base + 8 * slot)
     for slot in slots:
-        is_drawable = len(status) == 0 or status[slot] == READY
-        sums[slot] = min((raw[slot] + eps) ** alpha, _HEAVIEST) if is_drawable else 0.0
+        is_eligible = len(status) == 0 or status[slot] == ELIGIBLE
+        sums[slot] = min((raw[slot] + eps) ** alpha, _HEAVIEST) if is_eligible else 0.0
 
 
 @kernel

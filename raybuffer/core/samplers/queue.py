@@ -6,10 +6,10 @@ import numpy as np
 
 from raybuffer.core.native import kernel
 from raybuffer.core.read.selection import Selection
-from raybuffer.core.ring.chains import GONE, READY
+from raybuffer.core.ring.eligibility import ELIGIBLE, GONE
 from raybuffer.core.ring.ring import Ring
 from raybuffer.core.rows.chunk import CUT, Chunk
-from raybuffer.core.spec import View, Window
+from raybuffer.core.spec import View
 
 Array = np.ndarray
 
@@ -20,7 +20,7 @@ class QueueRing(Ring):
     def append(self, chunk: Chunk) -> int:
         state, table = self.state, self.table
         # There must always be room to copy every held row to the head.
-        if self.links and state.head - state.tail + self.size + 2 * len(chunk) > table.slots:
+        if self.eligibility and state.head - state.tail + self.size + 2 * len(chunk) > table.slots:
             self._compact()
         table.taken[table.slots_of(state.head, state.head + len(chunk))] = 0
         first = super().append(chunk)
@@ -33,25 +33,25 @@ class QueueRing(Ring):
 
     def draw(self, n: int, view: View, rng: Array | None = None) -> Selection:
         state, table = self.state, self.table
-        if self.links is None:
+        if self.eligibility is None:
             selection = self.select(table.slots_of(state.tail, state.tail + n), 1.0, view)
             state.tail += n
             return selection
-        starts = _oldest_ready(self.links.status, state.tail, n)
+        starts = _oldest_eligible(self.eligibility.status, state.tail, n)
         selection = self.select(starts, 1.0, view)
-        rows = selection.rows[selection.rows >= 0] if isinstance(view, Window) else starts
+        rows = selection.rows[selection.rows >= 0]
         state.takes += 1
         table.taken[rows] = state.takes
-        self.links.take(rows, n)
+        self.eligibility.take(rows, n)
         self._skip_gone()
         return selection
 
     def flags_of(self, slots: Array) -> Array:
         """A copy lacks the rows that were too few for a window, and with them the end's flag."""
         flags = super().flags_of(slots)
-        if self.links:
-            after = self.links.successors(slots)
-            flags[(after >= 0) & (self.links.status[after] == GONE)] |= CUT
+        if self.eligibility:
+            after = self.eligibility.rows_of(slots, 2)[:, -1]
+            flags[(after >= 0) & (self.eligibility.status[after] == GONE)] |= CUT
         return flags
 
     def _rebuild(self) -> None:
@@ -60,8 +60,8 @@ class QueueRing(Ring):
         self._skip_gone()
 
     def _skip_gone(self) -> None:
-        if self.links and self.links.gone:
-            self._evict(_first_held(self.links.status, self.state.tail, self.state.head))
+        if self.eligibility and self.eligibility.gone:
+            self._evict(_first_held(self.eligibility.status, self.state.tail, self.state.head))
 
     def _compact(self) -> None:
         """Closes the holes behind a slow stream's rows by moving all rows, ids and all."""
@@ -76,11 +76,11 @@ class QueueRing(Ring):
 
 
 @kernel
-def _oldest_ready(status: Array, tail: int, n: int) -> Array:
+def _oldest_eligible(status: Array, tail: int, n: int) -> Array:
     starts, found = np.empty(n, np.int32), 0
     while found < n:
         starts[found] = tail % len(status)
-        found += status[starts[found]] == READY
+        found += status[starts[found]] == ELIGIBLE
         tail += 1
     return starts
 

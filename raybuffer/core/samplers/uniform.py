@@ -1,14 +1,30 @@
-"""Drawing evenly among the rows that start a sample."""
+"""Drawing evenly among the eligible samples."""
 
 import numpy as np
 
 from raybuffer.core.native import below, kernel
-from raybuffer.core.ring.chains import READY, Links, starts_sample
+from raybuffer.core.ring.chains import Chains, starts_sample
+from raybuffer.core.ring.eligibility import ELIGIBLE, Eligibility
+from raybuffer.core.ring.ring import Ring
+from raybuffer.core.rows.chunk import NO_BYTES
+from raybuffer.core.spec import View
+from raybuffer.core.views.selection import Selection
 
 Array = np.ndarray
+# What decides whether a row qualifies: its status, or the arguments of `starts_sample`.
+Test = tuple[Array, Array, Array, int, bool]
 
-# Stands for the links of a view that has none, where every row is a sample.
-_NO_LINKS = np.empty((0, 2), np.int32), np.empty(0, np.uint8), np.empty((0, 3), np.int32), 0, False
+_NO_CHAINS = np.empty((0, 2), np.int32), np.empty((0, 3), np.int32), 0, False
+
+
+class UniformRing(Ring):
+    def draw(self, n: int, view: View, rng: Array | None = None) -> Selection:
+        state, spec, slots = self.state, self.spec, self.table.slots
+        drawable, replace = self.drawable(view), not spec.sampler.is_distinct
+        length = 0 if view is spec.view or view.span == spec.view.span else view.span
+        among = self.rng if rng is None else rng, state.tail % slots, state.head - state.tail, slots
+        starts = draw_uniform(*among, n, drawable, self.eligibility, length, replace)
+        return self.select(starts, 1 / drawable, view)
 
 
 def draw_uniform(
@@ -18,7 +34,7 @@ def draw_uniform(
     slots: int,
     n: int,
     drawable: int,
-    links: Links | None,
+    eligibility: Eligibility | None,
     length: int,
     replace: bool,
 ) -> Array:
@@ -27,19 +43,18 @@ def draw_uniform(
     `length` is 0 for the spec's own view.
     """
     out = np.empty(n, np.int32)
-    if links is None and replace:
+    if eligibility is None and replace:
         _draw_rows(state, first, size, slots, out)
         return out
-    test: tuple[Array, Array, Array, int, bool] = (
-        _NO_LINKS
-        if links is None
-        else (links.rows, links.status, links.chains, length, links.tails)
-    )
+    status = NO_BYTES if eligibility is None else eligibility.status
+    test: Test = (status, *_NO_CHAINS)
+    if length and isinstance(eligibility, Chains):
+        test = status, eligibility.rows, eligibility.chains, length, eligibility.tails
     # Trying rows at random costs size / drawable tries a sample; listing them all costs size.
     if n > drawable or (not replace and 2 * n > drawable):
-        _draw_from_list(state, first, size, slots, *test, replace, out)
+        _draw_from_list(state, first, size, slots, test, replace, out)
     else:
-        _draw_by_trial(state, first, size, slots, *test, replace, out)
+        _draw_by_trial(state, first, size, slots, test, replace, out)
     return out
 
 
@@ -51,33 +66,22 @@ def _draw_rows(state: Array, first: int, size: int, slots: int, out: Array) -> N
 
 
 @kernel
-def _is_sample(
-    rows: Array, status: Array, chains: Array, length: int, tails: bool, slot: int
-) -> bool:
+def _qualifies(test: Test, slot: int) -> bool:
+    status, rows, chains, length, tails = test
     if length:
         return starts_sample(rows, chains, slot, length, tails)
-    return len(status) == 0 or status[slot] == READY
+    return len(status) == 0 or status[slot] == ELIGIBLE
 
 
 @kernel
 def _draw_by_trial(
-    state: Array,
-    first: int,
-    size: int,
-    slots: int,
-    rows: Array,
-    status: Array,
-    chains: Array,
-    length: int,
-    tails: bool,
-    replace: bool,
-    out: Array,
+    state: Array, first: int, size: int, slots: int, test: Test, replace: bool, out: Array
 ) -> None:
     seen = np.full(0 if replace else 4 * len(out), -1, np.int32)  # an open-addressed set
     found = 0
     while found < len(out):
         slot = (first + below(state, size)) % slots
-        if not _is_sample(rows, status, chains, length, tails, slot):
+        if not _qualifies(test, slot):
             continue
         if not replace:
             probe = slot * 2654435761 % len(seen)
@@ -92,22 +96,12 @@ def _draw_by_trial(
 
 @kernel
 def _draw_from_list(
-    state: Array,
-    first: int,
-    size: int,
-    slots: int,
-    rows: Array,
-    status: Array,
-    chains: Array,
-    length: int,
-    tails: bool,
-    replace: bool,
-    out: Array,
+    state: Array, first: int, size: int, slots: int, test: Test, replace: bool, out: Array
 ) -> None:
     listed, count = np.empty(size, np.int32), 0
     for offset in range(size):
         listed[count] = (first + offset) % slots
-        count += _is_sample(rows, status, chains, length, tails, listed[count])
+        count += _qualifies(test, listed[count])
     for index in range(len(out)):
         pick = below(state, count)
         out[index] = listed[pick]

@@ -19,8 +19,7 @@ from rich.progress import MofNCompleteColumn, Progress
 import raybuffer as rb
 from raybuffer.core import checks
 from raybuffer.core.checkpoint.save import draft
-from raybuffer.core.field import Name
-from raybuffer.core.spec import field_names
+from raybuffer.core.field import Name, field_names
 from raybuffer.integrations._common import open_buffer
 from raybuffer.integrations._steps import Arrays, StepWriter, require_room
 from raybuffer.integrations.offline._flat import flat_source

@@ -9,7 +9,8 @@ import tree
 
 import raybuffer as rb
 from raybuffer.core import checks
-from raybuffer.core.spec import MAX_LENGTH, View
+from raybuffer.core.ring.eligibility import MAX_SPAN
+from raybuffer.core.spec import View
 from raybuffer.integrations.rllib._episodes import to_arrays
 
 FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
@@ -18,9 +19,9 @@ FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 def choices(n_step: Any) -> range:
     """The values that n may take. As in RLlib's own buffers, a range leaves out its end."""
     if not isinstance(n_step, tuple | list):
-        n = checks.whole("n_step", 1 if n_step is None else n_step, 1, MAX_LENGTH)
+        n = checks.whole("n_step", 1 if n_step is None else n_step, 1, MAX_SPAN)
         return range(n, n + 1)
-    ends = [checks.whole("n_step", end, 1, MAX_LENGTH) for end in n_step[:3]]
+    ends = [checks.whole("n_step", end, 1, MAX_SPAN) for end in n_step[:3]]
     if len(ends) != 2 or ends[0] >= ends[1]:
         raise rb.ConfigError(
             f"A range for n_step must be (low, high) with low < high, not {checks.shown(n_step)}."
@@ -47,7 +48,7 @@ def view_to_ask(spec: rb.Spec, steps: range, gamma: float) -> View:
     """The view that draws these transitions from a buffer of that spec."""
     if serves(spec.view, steps, gamma):
         return spec.view
-    if isinstance(spec.sampler, rb.Uniform) and isinstance(spec.view, rb.NStep) and len(steps) == 1:
+    if spec.sampler.serves_other_views and isinstance(spec.view, rb.NStep) and len(steps) == 1:
         return rb.NStep(steps[0], gamma)
     n_step = steps[0] if len(steps) == 1 else (steps.start, steps.stop)
     raise rb.ConfigError(

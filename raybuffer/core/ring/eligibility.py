@@ -1,0 +1,56 @@
+"""Which rows start a sample that may be drawn. A view keeps this, and every sampler reads it."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from raybuffer.core.memory.pages import untouched_zeros
+
+Array = np.ndarray
+
+MAX_SPAN = 65_536
+# A row's status. COVERED is inside a queue's sample; GONE was taken, or can never be served.
+WAITING, ELIGIBLE, COVERED, GONE = range(4)
+ELIGIBLE_ROWS, GONE_ROWS = range(2)  # the first words of `counts`
+
+
+class Eligibility(ABC):
+    """A sample is named by its oldest row. None of this is saved: a recovery appends all again."""
+
+    def __init__(self, slots: int, *own_words: int) -> None:
+        self.status = untouched_zeros((slots,), np.uint8)
+        self.counts = np.array([0, 0, *own_words], np.int64)
+
+    @property
+    def eligible(self) -> int:
+        return self.counts.item(ELIGIBLE_ROWS)
+
+    @property
+    def gone(self) -> int:
+        return self.counts.item(GONE_ROWS)
+
+    def count(self, span: int, size: int) -> int:
+        """How many samples the ring's `size` rows make for a call's own view, of that span."""
+        return self.eligible
+
+    def take(self, rows: Array, samples: int) -> None:
+        """Marks the rows of some samples as taken from a queue."""
+        self.status[rows] = GONE
+        self.counts[ELIGIBLE_ROWS] -= samples
+        self.counts[GONE_ROWS] += len(rows)
+
+    @abstractmethod
+    def append(self, head: int, previous: Array, flags: Array, streams: int, taken: Array) -> Array:
+        """Adds rows, given each one's predecessor's position. Gives the slots made eligible."""
+
+    @abstractmethod
+    def cut(self, slots: Array) -> Array:
+        """Ends the trajectories whose last rows these are. Gives the slots made eligible."""
+
+    @abstractmethod
+    def evict(self, start: int, stop: int) -> None:
+        """Forgets the rows at these positions, which are the oldest."""
+
+    @abstractmethod
+    def rows_of(self, starts: Array, span: int) -> Array:
+        """The slots of each sample's first `span` rows, with -1 past its end."""

@@ -1,0 +1,48 @@
+"""Sequences of steps."""
+
+from dataclasses import dataclass
+
+from raybuffer.core import checks
+from raybuffer.core.ring.eligibility import MAX_SPAN
+from raybuffer.core.views.view import Companions, Consecutive
+
+
+@dataclass(frozen=True)
+class Window(Consecutive):
+    """A sample is `length` consecutive steps of one stream.
+
+    `pad=True` also serves windows that an episode's end or a cut leaves short, filled with zeros.
+    """
+
+    length: int
+    cross_episodes: bool = False
+    pad: bool = False
+
+    per_call = ("length",)
+
+    def __post_init__(self) -> None:
+        checks.settle(
+            self,
+            length=checks.whole("length", self.length, 1, MAX_SPAN),
+            cross_episodes=checks.flag("cross_episodes", self.cross_episodes),
+            pad=checks.flag("pad", self.pad),
+        )
+
+    @property
+    def span(self) -> int:
+        return self.length
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.length,)
+
+    @property
+    def serves_tails(self) -> bool:
+        return self.pad
+
+    @property
+    def crosses_episodes(self) -> bool:
+        return self.cross_episodes
+
+    def companions(self) -> Companions:
+        return {"mask": lambda selection: selection.rows >= 0} if self.pad else {}
