@@ -110,11 +110,3 @@ class Storage(Source):
         for region in (self.table, self.arena):
             if region is not None:
                 region.erase()
-
-
-def open_storage(spec: Spec, layout: Layout, slots: int, memory: Memory) -> Storage:
-    if device_of(spec.storage) is None:
-        return Storage(spec, layout, slots, memory)
-    from raybuffer.core.memory.device import DeviceStorage  # only now: it imports torch
-
-    return DeviceStorage(spec, layout, slots, memory)

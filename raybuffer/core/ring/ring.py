@@ -8,7 +8,7 @@ import numpy as np
 
 from raybuffer.core.errors import ConfigError, EmptySlot, SchemaError
 from raybuffer.core.memory.regions import Memory
-from raybuffer.core.memory.storage import FLOOR_ID, FLOOR_POSITION, open_storage
+from raybuffer.core.memory.storage import FLOOR_ID, FLOOR_POSITION, Storage
 from raybuffer.core.memory.table import State, Table, predecessors
 from raybuffer.core.native import generator
 from raybuffer.core.read.selection import Selection
@@ -17,7 +17,7 @@ from raybuffer.core.ring.ids import first_id
 from raybuffer.core.ring.limit import Census
 from raybuffer.core.rows.chunk import CUT, Chunk, aligned, distinct_blobs
 from raybuffer.core.rows.layout import Layout, layout_of
-from raybuffer.core.spec import Spec, View, share
+from raybuffer.core.spec import Spec, View, device_of, share
 
 Array = np.ndarray
 
@@ -58,6 +58,14 @@ def check_max_bytes(spec: Spec, shards: int, chunk: Chunk) -> None:
         )
 
 
+def _open_storage(spec: Spec, layout: Layout, slots: int, memory: Memory) -> Storage:
+    if device_of(spec.storage) is None:
+        return Storage(spec, layout, slots, memory)
+    from raybuffer.core.memory.device import DeviceStorage  # only now: it imports torch
+
+    return DeviceStorage(spec, layout, slots, memory)
+
+
 class Ring(ABC):
     """Holds no rows until its spec has a schema; a ring with one then takes its place.
 
@@ -86,7 +94,7 @@ class Ring(ABC):
         if slots > MAX_SLOTS:
             raise ConfigError(f"One shard holds at most {MAX_SLOTS:,} rows. Use more shards.")
         if self.layout is not None:
-            self.table = Table(open_storage(spec, self.layout, slots, memory), self.state)
+            self.table = Table(_open_storage(spec, self.layout, slots, memory), self.state)
             self._row_bytes = self.layout.row_bytes + bookkeeping_bytes(spec, self.layout)
             self._start_empty()
 
