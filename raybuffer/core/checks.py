@@ -89,7 +89,7 @@ def absolute(name: str, value: Any) -> str:
     return os.path.abspath(os.path.expanduser(path(name, value)))
 
 
-def settle(frozen: object, **values: Any) -> None:
+def normalize(frozen: object, **values: Any) -> None:
     """Gives a frozen dataclass the normal forms of its arguments."""
     for name, value in values.items():
         object.__setattr__(frozen, name, value)

@@ -85,7 +85,7 @@ class Field:
             raise ConfigError(
                 f"shape must be a tuple of at most {MAX_AXES} sizes, not {checks.shown(shape)}."
             )
-        checks.settle(
+        checks.normalize(
             self,
             shape=tuple(n if n is None else checks.whole("a size in shape", n, 0) for n in shape),
             dtype=dtype_of(self.dtype),
@@ -104,7 +104,7 @@ class Field:
         if self.role and not is_single(self):
             raise ConfigError(f"role={self.role!r} needs one value a row, not shape {self.shape}.")
         if self.frames is not None:
-            checks.settle(self, frames=checks.whole("frames", self.frames, 1, MAX_FRAMES))
+            checks.normalize(self, frames=checks.whole("frames", self.frames, 1, MAX_FRAMES))
             if not self.shape or (self.shape[0] or 0) % self.frames:
                 raise ConfigError(
                     f"frames={self.frames} stacks along the first axis, "

@@ -28,12 +28,12 @@ class Limit:
     slack: float | None = None
 
     def __post_init__(self) -> None:
-        checks.settle(self, min_size=checks.whole("min_size", self.min_size, 0))
+        checks.normalize(self, min_size=checks.whole("min_size", self.min_size, 0))
         if self.samples_per_insert is not None:
             ratio = checks.positive("samples_per_insert", self.samples_per_insert)
-            checks.settle(self, samples_per_insert=ratio)
+            checks.normalize(self, samples_per_insert=ratio)
         if self.slack is not None:
-            checks.settle(self, slack=checks.real("slack", self.slack))
+            checks.normalize(self, slack=checks.real("slack", self.slack))
             if self.samples_per_insert is None:
                 raise ConfigError("slack means nothing without samples_per_insert.")
 
@@ -45,7 +45,7 @@ class Disk:
     directory: Any
 
     def __post_init__(self) -> None:
-        checks.settle(self, directory=checks.path("directory", self.directory))
+        checks.normalize(self, directory=checks.path("directory", self.directory))
 
 
 @dataclass(frozen=True)
@@ -65,16 +65,16 @@ class Spec:
         checks.instance("view", self.view, *VIEWS)
         checks.instance("sampler", self.sampler, *SAMPLERS)
         checks.instance("limit", self.limit, Limit)
-        checks.settle(
+        checks.normalize(
             self,
             capacity=checks.whole("capacity", self.capacity, 1, MAX_CAPACITY),
             schema=None if self.schema is None else nest(flatten(self.schema)),
             storage=_storage(self.storage),
         )
         if self.seed is not None:
-            checks.settle(self, seed=checks.whole("seed", self.seed, 0, 2**64 - 1))
+            checks.normalize(self, seed=checks.whole("seed", self.seed, 0, 2**64 - 1))
         if self.max_bytes is not None:
-            checks.settle(self, max_bytes=checks.whole("max_bytes", self.max_bytes))
+            checks.normalize(self, max_bytes=checks.whole("max_bytes", self.max_bytes))
         if self.sampler.takes_rows and self.limit.samples_per_insert is not None:
             raise ConfigError("A Queue serves each row once, so it takes no samples_per_insert.")
         if self.sampler.takes_rows and self.max_bytes is not None:

@@ -23,7 +23,7 @@ class Placement:
     group: Any = None
 
     def __post_init__(self) -> None:
-        checks.settle(
+        checks.normalize(
             self,
             shards=checks.whole("shards", self.shards, 1, MAX_SHARDS),
             cpus=checks.real("cpus", self.cpus),
@@ -45,7 +45,7 @@ class Placement:
                 f"gpus), not {checks.shown(self.resources)}."
             )
         amounts = {k: checks.positive(f"resource {k!r}", v) for k, v in self.resources.items()}
-        checks.settle(self, resources=amounts)
+        checks.normalize(self, resources=amounts)
 
     def __hash__(self) -> int:
         return hash((self.shards, self.cpus, self.gpus, self.strategy))
@@ -60,7 +60,7 @@ class Checkpoints:
     keep: int = 2
 
     def __post_init__(self) -> None:
-        checks.settle(
+        checks.normalize(
             self,
             directory=checks.path("directory", self.directory),
             every_seconds=checks.positive("every_seconds", self.every_seconds),

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import raybuffer as rb
-from raybuffer.core.checkpoint.manifest import VERSION, read_manifest, seal
+from raybuffer.core.checkpoint.manifest import VERSION, manifest_bytes, read_manifest
 
 SCHEMA = {
     "obs": rb.Field((2, 16), "uint8", frames=2, compress="lz4"),
@@ -60,7 +60,7 @@ class Saved:
         for key in where[:-1]:
             level = level[key]
         level[where[-1]] = value
-        self.manifest.write_bytes(seal(body))
+        self.manifest.write_bytes(manifest_bytes(body))
 
     def rewrite(self, file, arrays):
         content = arrays if isinstance(arrays, bytes) else safetensors.numpy.save(arrays)
@@ -132,7 +132,7 @@ def test_other_json_is_no_manifest(saved, text):
 
 
 def test_a_newer_version_says_so(saved):
-    saved.manifest.write_bytes(seal({"version": VERSION + 1, "unheard of": True}))
+    saved.manifest.write_bytes(manifest_bytes({"version": VERSION + 1, "unheard of": True}))
     saved.assert_refused(saved.manifest)
     saved.assert_refused("newer")
 

@@ -90,7 +90,7 @@ class Manifest:
         return sum(file.bytes for shard in self.shards for file in (shard.index, *shard.segments))
 
 
-def seal(body: dict[str, Any]) -> bytes:
+def manifest_bytes(body: dict[str, Any]) -> bytes:
     """The text of a manifest, with a checksum of everything else in it."""
     entries = {"format": FORMAT, "version": VERSION, **body}
     return json.dumps(entries | {"sha256": _checksum(entries)}, indent=1).encode()

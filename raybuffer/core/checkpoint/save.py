@@ -25,8 +25,8 @@ from raybuffer.core.checkpoint.manifest import (
     Counters,
     File,
     Shard,
+    manifest_bytes,
     read_file,
-    seal,
 )
 from raybuffer.core.errors import CheckpointError
 from raybuffer.core.ring.ring import Ring
@@ -187,7 +187,9 @@ def commit(folder: Path, spec: Spec, shards: list[dict[str, Any]], service: str 
     path = folder.parent
     body = {"created": time.time(), "service": service, "data": folder.name}
     with reporting(path):
-        (folder / MANIFEST).write_bytes(seal(body | {"spec": spec_to_json(spec), "shards": shards}))
+        (folder / MANIFEST).write_bytes(
+            manifest_bytes(body | {"spec": spec_to_json(spec), "shards": shards})
+        )
         _sync(folder / MANIFEST)
         _sync(folder)
         os.replace(folder / MANIFEST, path / MANIFEST)

@@ -32,7 +32,7 @@ class Uniform(Sampler):
     serves_other_views = True
 
     def __post_init__(self) -> None:
-        checks.settle(self, replace=checks.flag("replace", self.replace))
+        checks.normalize(self, replace=checks.flag("replace", self.replace))
 
     @property
     def is_distinct(self) -> bool:
@@ -52,7 +52,7 @@ class Prioritized(Sampler):
 
     def __post_init__(self) -> None:
         names = ("alpha", "beta", "eps")
-        checks.settle(self, **{name: checks.real(name, getattr(self, name)) for name in names})
+        checks.normalize(self, **{name: checks.real(name, getattr(self, name)) for name in names})
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ class NStep(Consecutive):
     serves_tails = True
 
     def __post_init__(self) -> None:
-        checks.settle(
+        checks.normalize(
             self,
             n=checks.whole("n", self.n, 1, MAX_SPAN),
             gamma=checks.real("gamma", self.gamma, 0, 1),

@@ -21,7 +21,7 @@ class Window(Consecutive):
     per_call = ("length",)
 
     def __post_init__(self) -> None:
-        checks.settle(
+        checks.normalize(
             self,
             length=checks.whole("length", self.length, 1, MAX_SPAN),
             cross_episodes=checks.flag("cross_episodes", self.cross_episodes),
