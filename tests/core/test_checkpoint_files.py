@@ -137,6 +137,17 @@ def test_a_newer_version_says_so(saved):
     saved.assert_refused("newer")
 
 
+def test_an_older_version_still_opens_and_is_reported(saved, monkeypatch):
+    monkeypatch.setattr("raybuffer.core.checkpoint.manifest.VERSION", VERSION + 1)
+    assert read_manifest(saved.manifest.parent).version == VERSION
+
+
+@pytest.mark.parametrize("version", [0, True, 1.0, "1", None])
+def test_a_version_that_never_was_is_damage(saved, version):
+    saved.manifest.write_bytes(manifest_bytes({"version": version}))
+    saved.assert_refused("no format version")
+
+
 def test_a_path_that_holds_no_checkpoint_is_named(tmp_path):
     (tmp_path / "file").touch()
     for path in (tmp_path, tmp_path / "absent", tmp_path / "file", tmp_path / ("long" * 100)):

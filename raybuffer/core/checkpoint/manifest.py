@@ -127,7 +127,9 @@ def read_manifest(path: Any) -> Manifest:
             f"{VERSION}. Upgrade raybuffer to open it."
         )
     try:
-        if version != VERSION or entries.pop("sha256", None) != _checksum(entries):
+        if type(version) is not int or version < 1:
+            raise ValueError(f"{checks.shown(version)} is no format version")
+        if entries.pop("sha256", None) != _checksum(entries):
             raise ValueError("it does not match its checksum")
         del entries["format"], entries["version"]
         body = _Body.model_validate(entries)
@@ -139,7 +141,7 @@ def read_manifest(path: Any) -> Manifest:
     except (Error, ValueError, TypeError, KeyError, RecursionError, OverflowError) as error:
         raise CheckpointError(f"{file} is damaged: {str(error).rstrip('.')}.") from None
     return Manifest(
-        folder, folder / body.data, VERSION, body.created, body.service, spec, body.shards
+        folder, folder / body.data, version, body.created, body.service, spec, body.shards
     )
 
 
