@@ -1,6 +1,9 @@
 """What the compiled kernels are built from: raw copies, a prefetch, a fence and a generator."""
 
+import hashlib
+import inspect
 import logging
+import sys
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar, cast
@@ -19,7 +22,23 @@ _INT = ir.IntType(32)
 
 def kernel(function: Function) -> Function:
     """Compiles on first use and caches the result on disk. Kernels check no bounds."""
+    if _can_cache():
+        # Numba names its cache after the function, and watches only the function's own file.
+        function.__qualname__ += f"_{_imports_digest(function.__module__)}"
     return cast(Function, numba.njit(cache=_can_cache(), nogil=True, error_model="numpy")(function))
+
+
+@cache
+def _imports_digest(module: str) -> str:
+    """Of what other files compile into a module's kernels: intrinsics, kernels and numbers."""
+    parts = [inspect.getsource(sys.modules[__name__])]
+    for name, value in vars(sys.modules[module]).items():
+        if isinstance(value, int | float):
+            parts.append(f"{name}={value}")
+        elif numba.extending.is_jitted(value):
+            called = value.py_func  # whose name stands for what it imports in its turn
+            parts += [called.__qualname__, inspect.getsource(sys.modules[called.__module__])]
+    return hashlib.sha256("".join(parts).encode()).hexdigest()[:8]
 
 
 @cache
