@@ -1,14 +1,18 @@
-"""The pydantic types that turn a config's text into values. Ranges are for the dataclasses."""
+"""How a config's text spells a value of each type. Ranges are for the dataclasses to check."""
 
 import difflib
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from decimal import Decimal
-from typing import Annotated, Any
+from functools import cache
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, StringConstraints, TypeAdapter
 
 from raybuffer.core.checks import shown
+
+Text = Annotated[str, StringConstraints(min_length=1)]
 
 _NUMBER = r"[+-]?(?:\d[\d_]{0,40}(?:\.[\d_]{0,40})?|\.\d{1,40})(?:[eE][+-]?\d{1,3})?"
 _UNITS = {"B": 1} | {
@@ -38,10 +42,6 @@ def choose(value: Any, choices: Collection[str]) -> str:
     raise ValueError(f"{shown(value)} is not known. {suggest(word, choices)}")
 
 
-def one_of(*choices: str) -> BeforeValidator:
-    return BeforeValidator(lambda value: choose(value, choices))
-
-
 def _number(value: Any) -> Decimal:
     if not isinstance(value, str) or not re.fullmatch(_NUMBER, value.strip()):
         raise ValueError(f"must be a number such as 0.5, 1_000_000 or 1e6, not {shown(value)}.")
@@ -68,16 +68,48 @@ def _size(value: Any) -> int:
     return int(Decimal(number) * _UNITS[choose(unit, _UNITS)]) if unit else _whole(number)
 
 
-def _sizes(value: Any) -> Any:
-    """A shape may also be one size, or be written as Python prints it."""
+def _numbers(value: Any) -> Any:
+    """A list of numbers may also be one number, or be written as Python prints a tuple."""
     if not isinstance(value, str):
         return value
     parts = [part.strip() for part in value.strip().removeprefix("(").removesuffix(")").split(",")]
     return [None if part in ("None", "null") else part for part in parts if part]
 
 
-Real = Annotated[float, BeforeValidator(lambda value: float(_number(value)))]
-Whole = Annotated[int, BeforeValidator(_whole)]
-Size = Annotated[int, BeforeValidator(_size)]
-Shape = Annotated[list[Whole | None], BeforeValidator(_sizes)]
-Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+def _words(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def members(hint: Any) -> tuple[Any, ...]:
+    """The types that an annotation allows, apart from None."""
+    allowed = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+    return tuple(each for each in allowed if each is not type(None))
+
+
+def _spelled(hint: Any, key: str) -> Any:
+    """The annotation, with a validator that reads text on each type in it.
+
+    `Annotated[str, words]` lists the choices as `Literal` does, but lets typed callers pass a str.
+    """
+    origin, parts = get_origin(hint), get_args(hint)
+    if origin is Literal or (origin is Annotated and isinstance(parts[1], tuple)):
+        choices = parts if origin is Literal else parts[1]
+        return Annotated[str, BeforeValidator(lambda value: choose(value, choices))]
+    if hint is int:
+        return Annotated[int, BeforeValidator(_size if key.endswith("_bytes") else _whole)]
+    if hint is float:
+        return Annotated[float, BeforeValidator(lambda value: float(_number(value)))]
+    if origin in (None, Annotated):
+        return Text if hint is Any else hint
+    inner = tuple(_spelled(part, key) for part in parts)
+    if origin in (Union, UnionType):
+        return Union[inner]  # noqa: UP007
+    if issubclass(origin, Mapping):
+        return origin[inner]
+    listed = _numbers if {int, float} & set(members(parts[0])) else _words
+    return Annotated[origin[inner], BeforeValidator(listed)]
+
+
+@cache
+def parser(hint: Any, key: str) -> TypeAdapter[Any]:
+    return TypeAdapter(_spelled(hint, key))

@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass
 from functools import cache
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -22,10 +22,13 @@ MAX_AXES = 16
 MAX_FRAMES = 1024
 MAX_FIELD_BYTES = 2**31 - 2**24  # what one lz4 block holds
 ROLES = ("terminated", "truncated", "done")
+PADS = ("edge", "zero")
+COMPRESSIONS = ("lz4",)
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _OTHERS = ["bool", "float16", "float32", "float64", "complex64", "complex128"]
 DTYPES = (*_INTEGERS, *_OTHERS, "bfloat16")
+_DTYPE_ALIASES = {"float": "float32", "int": "int64"}
 
 
 @cache
@@ -45,7 +48,7 @@ def dtype_of(dtype: Any) -> np.dtype:
         name = np.dtype(dtype).name
     else:
         name = ""
-    name = {"float": "float32", "int": "int64"}.get(name, name)
+    name = _DTYPE_ALIASES.get(name, name)
     if dtype is float:
         name = "float32"
     if name not in DTYPES:
@@ -71,11 +74,11 @@ class Field:
     """
 
     shape: tuple[int | None, ...]
-    dtype: Any
+    dtype: Annotated[Any, (*DTYPES, *_DTYPE_ALIASES)]
     _: KW_ONLY
-    role: str | None = None
-    pad: str | None = None
-    compress: str | None = None
+    role: Annotated[str, ROLES] | None = None
+    pad: Annotated[str, PADS] | None = None
+    compress: Annotated[str, COMPRESSIONS] | None = None
     next_of: Name | None = None
     frames: int | None = None
 
@@ -90,8 +93,8 @@ class Field:
             shape=tuple(n if n is None else checks.whole("a size in shape", n, 0) for n in shape),
             dtype=dtype_of(self.dtype),
             role=checks.one_of("role", self.role, (None, *ROLES)),
-            pad=checks.one_of("pad", self.pad, (None, "edge", "zero")),
-            compress=checks.one_of("compress", self.compress, (None, "lz4")),
+            pad=checks.one_of("pad", self.pad, (None, *PADS)),
+            compress=checks.one_of("compress", self.compress, (None, *COMPRESSIONS)),
             next_of=None if self.next_of is None else name_of("next_of", self.next_of),
         )
         varies = None in self.shape

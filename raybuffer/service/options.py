@@ -1,8 +1,8 @@
 """Where a service runs and how it is checkpointed. Importing this loads no Ray."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Annotated, Any
 
 from raybuffer.core import checks
 from raybuffer.core.errors import ConfigError
@@ -18,9 +18,9 @@ class Placement:
     shards: int = 1
     cpus: float = 0
     gpus: float = 0
-    strategy: str = "SPREAD"
+    strategy: Annotated[str, STRATEGIES] = "SPREAD"
     resources: Mapping[str, float] | None = None
-    group: Any = None
+    group: Any = field(default=None, metadata={"in_configs": False})
 
     def __post_init__(self) -> None:
         checks.normalize(

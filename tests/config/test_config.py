@@ -1,7 +1,10 @@
 import dataclasses
+import re
 import subprocess
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Literal
 
 import pytest
 import yaml
@@ -9,7 +12,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import raybuffer as rb
-from raybuffer.config import loading as config_module
+from raybuffer.config import loading
+from raybuffer.core.field import Name
+from raybuffer.core.views import VIEWS, View
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 FULL = """\
@@ -79,9 +84,44 @@ def test_every_key_reaches_its_argument(load):
     )
 
 
-def test_every_argument_of_a_description_has_a_key():
-    for cls, keys in config_module._KEYS.items():
-        assert {field.name for field in dataclasses.fields(cls)} - set(keys) <= {"group"}
+@dataclasses.dataclass(frozen=True)
+class Hindsight(View):
+    goals: tuple[Name, ...]
+    strategy: Literal["future", "final"] = "future"
+    shares: tuple[float, float] = (0.5, 0.5)
+    consumers: Mapping[str, Sequence[str] | None] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class NewSpec(rb.Spec):
+    max_lag: int | None = None
+    spare_bytes: int = 0
+
+    def __post_init__(self):
+        super().__post_init__()
+        if self.max_lag == 0:
+            raise rb.ConfigError("max_lag must be at least 1.")
+
+
+def test_a_new_argument_or_view_needs_only_its_annotation(load, monkeypatch, request):
+    VIEWS.append(Hindsight)
+    request.addfinalizer(VIEWS.pop)
+    monkeypatch.setattr(loading, "Spec", NewSpec)
+    text = (
+        "capacity: 5\nmax_lag: 1e3\nspare_bytes: 2KiB\nview:\n  kind: hindsight\n  goals: goal\n"
+        "  strategy: Final\n  shares: [0.2, 8e-1]\n  consumers: {score: tokens, train: ~}\n"
+    )
+    view = Hindsight(("goal",), "final", (0.2, 0.8), {"score": ["tokens"], "train": None})
+    assert load(text).spec == NewSpec(5, view=view, max_lag=1000, spare_bytes=2048)
+    for old, new, message in [
+        ("1e3", "0", "line 2: max_lag: max_lag must be at least 1."),
+        ("max_lag", "goals", 'line 2: goals: is not a key here. It belongs under "view".'),
+        ("goals: goal", "", "line 4: view.goals: is required."),
+        ("Final", "finl", "line 7: view.strategy: 'finl' is not known. Did you mean \"final\"?"),
+        ("tokens", "[[a]]", "line 9: view.consumers.score: must be text, not ['a']."),
+    ]:
+        with pytest.raises(rb.ConfigError, match=re.escape(message)):
+            load(text.replace(old, new))
 
 
 def test_a_capacity_is_enough_and_empty_keys_keep_their_defaults(load):
@@ -168,6 +208,7 @@ def test_names_that_yaml_would_take_for_something_else_stay_text(load):
             "schema.reward: must be a field",
         ),
         ("reward:", "rew:", 'line 13: view: NStep sums names "reward"'),
+        ("shards: 2", "group: mine", "line 17: placement.group: is not a key here."),
         ("ssd: 1", "ssd: many", "placement.resources.ssd: must be a number"),
         ("{kind: disk, directory: /scratch/rows}", "disk", "storage.directory: is required."),
         ("kind: disk", "kind: cpu", "storage.directory: is not a key here. cpu takes no options."),
@@ -221,6 +262,11 @@ def test_reading_a_config_loads_neither_ray_nor_torch():
     program = "import sys, raybuffer; raybuffer.load_config(sys.argv[1]); print(*sys.modules)"
     command = [sys.executable, "-c", program, CONFIGS / "dqn.yaml"]
     assert not {"ray", "torch"} & set(subprocess.check_output(command, text=True).split())
+
+
+def test_importing_raybuffer_loads_no_pydantic():
+    program = "import sys, raybuffer; print(*sys.modules)"
+    assert "pydantic" not in subprocess.check_output([sys.executable, "-c", program], text=True)
 
 
 fractions = st.floats(0, 1)
