@@ -1,4 +1,8 @@
-"""Each example runs from end to end, for far too few steps to learn its task."""
+"""Each example learns its task, and exits with an error if it has not.
+
+Collectors race the learner, so a seed does not fix a run. The targets here are therefore far from
+both what an agent that learns reaches and what one that does not reaches.
+"""
 
 import re
 import runpy
@@ -28,10 +32,19 @@ def run(ray_session, monkeypatch, tmp_path):
     torch.set_num_threads(threads)
 
 
-def test_sac_draws_its_curve_and_fails_if_it_has_not_learned(run, tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("sac_pendulum.py", "--steps 510"), ("apex_cartpole.py", "--updates 1")],
+    ids=["sac", "apex"],
+)
+def test_an_agent_that_has_not_learned_exits_with_an_error(run, name, arguments):
     with pytest.raises(SystemExit, match="did not learn"):
-        run("sac_pendulum.py", "--steps 600")
-    assert "100/100" in capsys.readouterr().err
+        run(name, arguments)
+
+
+def test_sac_learns_to_hold_the_pendulum_up_and_draws_its_curve(run, tmp_path, capsys):
+    run("sac_pendulum.py", "--target -600")  # about -120 when it learns, and -1,200 when not
+    assert "4500/4500" in capsys.readouterr().err
     assert (tmp_path / "out" / "sac_pendulum.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -59,10 +72,9 @@ def test_sac_reads_shared_memory_and_loses_no_step_to_a_killed_shard(run, monkey
     assert len(are_mapped) == 400 and all(are_mapped[20:])
 
 
-def test_apex_fills_both_shards_and_fails_if_it_has_not_learned(run, capsys):
-    with pytest.raises(SystemExit, match="did not learn"):
-        run("apex_cartpole.py", "--updates 100 --target 501")
-    assert re.search(r"after 100 updates.*hold \[[1-9]\d*, [1-9]\d*\]", capsys.readouterr().out)
+def test_apex_learns_to_balance_the_pole_from_both_shards(run, capsys):
+    run("apex_cartpole.py", "--updates 6000 --target 250")  # a random policy gets about 20
+    assert re.search(r"hold \[[1-9]\d*, [1-9]\d*\]", capsys.readouterr().out)
 
 
 def test_the_world_model_learns_from_every_workers_frames(run, capsys):

@@ -19,6 +19,7 @@ import raybuffer as rb
 from raybuffer.core.verbs import resolve
 from raybuffer.integrations.gymnasium import record
 from raybuffer.integrations.rllib import EpisodeReplayBuffer, use_raybuffer
+from tests.integrations.envs import Lock, assert_learned_the_lock
 
 TYPE = "raybuffer.integrations.rllib.EpisodeReplayBuffer"
 GAMMA = 0.5
@@ -255,7 +256,7 @@ class Idle(ConnectorV2):
 @pytest.mark.parametrize(
     ("n_step", "view"), [(1, rb.Rows()), (3, rb.NStep(3, 0.99)), ((1, 3), rb.Window(2, pad=True))]
 )
-def test_dqn_trains_and_updates_priorities(build, n_step, view):
+def test_dqn_runs_and_updates_priorities(build, n_step, view):
     algorithm = build(dqn(n_step, capacity=500, alpha=0.6, beta=0.4))
     result = algorithm.train()
     replay = algorithm.local_replay_buffer
@@ -263,6 +264,16 @@ def test_dqn_trains_and_updates_priorities(build, n_step, view):
     assert len(replay) == result["num_env_steps_sampled_lifetime"] == 30
     assert replay.buffer.spec.view == view
     assert len(set(priorities(replay).values())) > 10
+
+
+def test_dqn_learns_the_value_of_every_action(build):
+    config = dqn(capacity=500, alpha=0.6, beta=0.4).environment(Lock)
+    config.training(gamma=Lock.GAMMA, lr=0.01, epsilon=1.0, target_network_update_freq=20)
+    algorithm = build(config)
+    for _ in range(12):
+        algorithm.train()
+    module = algorithm.learner_group._learner.module["default_policy"]
+    assert_learned_the_lock(lambda obs: module.compute_q_values({"obs": obs})["qf_preds"])
 
 
 @pytest.mark.filterwarnings("error:Priorities have no effect")
@@ -303,7 +314,7 @@ def test_several_learners_get_samples_in_the_order_of_their_ids(build, connector
 
 
 @pytest.mark.parametrize("n_step", [1, (1, 3)])
-def test_sac_trains_through_the_helper_and_comes_back_from_a_checkpoint(build, tmp_path, n_step):
+def test_sac_runs_through_the_helper_and_comes_back_from_a_checkpoint(build, tmp_path, n_step):
     seen = []
     config = small(SACConfig(), "Pendulum-v1", n_step=n_step, replay_buffer_config={"alpha": 0.5})
     config.callbacks(on_algorithm_init=lambda algorithm, **_: seen.append(1))

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 import raybuffer as rb
 from raybuffer.integrations.gymnasium import record, schema_for
 from raybuffer.integrations.sb3 import ReplayBuffer
-from tests.integrations.envs import NUMBER, Counter, transitions
+from tests.integrations.envs import NUMBER, Counter, Lock, assert_learned_the_lock, transitions
 
 SMALL = {"batch_size": 8, "learning_starts": 12, "seed": 0}
 DICT = spaces.Dict(count=NUMBER, parity=spaces.Discrete(2))
@@ -103,6 +103,12 @@ def test_it_holds_the_same_transitions_as_the_library_s_own(algorithm, make_env,
     assert_same_transitions(ours, own, model.get_vec_normalize_env())
 
 
+def test_dqn_learns_the_value_of_every_action():
+    settings = {"gamma": Lock.GAMMA, "learning_rate": 0.02, "exploration_final_eps": 1}
+    model = trained(DQN, Lock(), 600, 600, train_freq=1, target_update_interval=20, **settings)
+    assert_learned_the_lock(model.q_net)
+
+
 @pytest.mark.parametrize("handle_timeouts", [True, False])
 def test_a_time_limit_is_done_only_when_timeouts_are_not_handled(make, handle_timeouts):
     options = {"handle_timeout_termination": handle_timeouts}
@@ -144,7 +150,7 @@ def test_no_n_step_sample_spans_the_reset_between_two_calls_of_learn(optimize):
     assert (schema["next_obs"].next_of is not None) == optimize
 
 
-def test_saved_rows_load_into_another_model_which_learns_on(make, tmp_path):
+def test_saved_rows_load_into_another_model_which_adds_to_them(make, tmp_path):
     model = trained(DQN, counters(), options={"buffer": make(rb.Spec(100))})
     model.save_replay_buffer(tmp_path / "rows.pkl")
     saved = transitions(model.replay_buffer.buffer)

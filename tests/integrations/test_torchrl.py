@@ -4,16 +4,17 @@ import multiprocessing
 import pytest
 import ray
 import torch
+from tensordict.nn import TensorDictSequential
 from torchrl.collectors import Collector, MultiSyncCollector
 from torchrl.envs import GymWrapper, SerialEnv, StepCounter, TransformedEnv
-from torchrl.modules import QValueActor
+from torchrl.modules import EGreedyModule, QValueActor
 from torchrl.objectives import DQNLoss, SoftUpdate
 from torchrl.trainers.algorithms import DQNTrainer
 
 import raybuffer as rb
 from raybuffer.integrations.gymnasium import record, schema_for
 from raybuffer.integrations.torchrl import ReplayBuffer
-from tests.integrations.envs import Counter, transitions
+from tests.integrations.envs import Counter, Lock, assert_learned_the_lock, transitions
 
 multiprocessing.set_start_method(None, force=True)  # TorchRL's import set it for every test
 
@@ -156,25 +157,32 @@ def test_a_state_dict_carries_rows_and_priorities_through_torch_save(make):
 
 
 @pytest.mark.filterwarnings("ignore:DQNTrainer is an experimental")
-def test_the_library_s_trainer_trains_from_it():
-    env = counter()
-    actor, _, _ = q_learner(env)
+def test_the_library_s_trainer_learns_the_value_of_every_action():
+    env = GymWrapper(Lock(), categorical_action_encoding=True)
+    torch.manual_seed(0)
+    values = torch.nn.Linear(3, 2, bias=False)
+    actor = QValueActor(values, spec=env.action_spec, action_space="categorical")
     loss = DQNLoss(actor, action_space="categorical")
-    replay = ReplayBuffer(PRIORITIZED, batch_size=8)
+    loss.make_value_estimator(gamma=Lock.GAMMA)
+    at_random = EGreedyModule(env.action_spec, eps_end=1)
+    explorer = TensorDictSequential(actor, at_random)
+    replay = ReplayBuffer(rb.Spec(200, sampler=rb.Prioritized(), seed=0), batch_size=32)
     DQNTrainer(
-        collector=Collector(env, actor, frames_per_batch=10, total_frames=30),
-        total_frames=30,
+        collector=Collector(env, explorer, frames_per_batch=50, total_frames=200),
+        total_frames=200,
         frame_skip=1,
-        optim_steps_per_batch=2,
+        optim_steps_per_batch=40,
         loss_module=loss,
-        optimizer=torch.optim.SGD(loss.parameters(), lr=1e-6),
+        optimizer=torch.optim.SGD(loss.parameters(), lr=0.5),
         replay_buffer=replay,
-        target_net_updater=SoftUpdate(loss, eps=0.9),
+        target_net_updater=SoftUpdate(loss, eps=0.5),
+        greedy_module=at_random,
         progress_bar=False,
         enable_logging=False,
     ).train()
-    assert (len(replay), replay.buffer.stats().sampled) == (30, 48)
+    assert (len(replay), replay.buffer.stats().sampled) == (200, 4 * 40 * 32)
     assert replay.sample(100)["priority_weight"].min() < 1
+    assert_learned_the_lock(values)
 
 
 def test_a_collector_and_a_worker_without_torchrl_feed_one_served_buffer(pooled):
