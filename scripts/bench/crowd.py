@@ -111,7 +111,8 @@ def _client(pipe, number, is_working, turns, address, niceness, workload, reads)
                 writer.add(step)
             return next(batches).data if reads else None
 
-        turn()
+        for _ in range(32):  # the first reads map the shard's memory and load compiled code
+            turn()
         while True:
             writer.flush()
             pipe.send(None)
