@@ -18,7 +18,8 @@ class Maker:
         self._request = request
 
     def __call__(self, capacity=64, schema=None, **arguments):
-        spec = rb.Spec(capacity, schema, storage=self._storage(), **{"seed": 0} | arguments)
+        arguments = {"seed": self.holder.seed} | arguments
+        spec = rb.Spec(capacity, schema, storage=self._storage(), **arguments)
         return self._pooled(spec) if self.is_handle else Resolved(rb.Buffer(spec))
 
     def restore(self, path, spec, **changes):

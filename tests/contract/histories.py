@@ -1,5 +1,6 @@
 """Plays the same history on a real buffer and on the model, and compares them after each step."""
 
+import contextlib
 import dataclasses
 import itertools
 
@@ -7,7 +8,14 @@ import numpy as np
 import pytest
 
 import raybuffer as rb
-from tests.contract.rows import assert_not_ready, first_batch
+from tests.contract.holders import BRIEFLY
+from tests.contract.rows import (
+    assert_not_ready,
+    direct_sample,
+    first_batch,
+    next_batches,
+    samples_directly,
+)
 from tests.model import Model
 
 STACK = (3, 8)
@@ -242,7 +250,11 @@ class History:
             assert_not_ready(self.buffer, view=view)
             return
         n = len(chances) if sampler == rb.Uniform(replace=False) else 12
-        batch = self.buffer.sample(n, view=view) if view else self._read(n)
+        self._check_batch(self.buffer.sample(n, view=view) if view else self._read(n), n, view)
+
+    def _check_batch(self, batch, n, view=None):
+        chances, sampler = self.model.probabilities(view), self.spec.sampler
+        assert len(batch) == n
         serials = self._check_samples(batch, view or self.spec.view)
         expected = np.array([chances[serial] for serial in serials])
         assert expected.all()
@@ -284,6 +296,47 @@ class History:
             else:
                 actual = batch[name].flatten(0, 1) if length else batch[name]
                 assert actual.tolist() == np.array(expected).tolist(), name
+
+
+class UnseededHistory(History):
+    """Also checks the reads that may use mapped memory, or what a handle remembers of its shards.
+
+    Any draw that the model allows passes, so the luck of the draws cannot fail a history.
+    """
+
+    PREFETCH = 2
+
+    def __init__(self, *arguments, **spec):
+        super().__init__(*arguments, **spec)
+        self.n = 1 if self.spec.sampler == rb.Uniform(replace=False) else 12
+        self.reader = None  # stays open while the rows change
+
+    def close(self):
+        super().close()
+        if self.reader:
+            self.reader.close()
+        self.reader = None
+
+    def check(self):
+        self.narrow.flush()
+        self.wide.flush()
+        # Drawn before any other call can tell the handle what has changed.
+        batches = []
+        if self.model.samples():
+            with contextlib.suppress(rb.NotReady):
+                batches.append(self.buffer.sample(self.n, timeout=BRIEFLY))
+        super().check()
+        if self.model.samples():
+            batches += self._warm_reads()
+        for batch in batches:
+            self._check_batch(batch, self.n)
+
+    def _warm_reads(self):
+        if samples_directly(self.make.holder, self.spec):
+            yield direct_sample(self.buffer, self.n)
+        yield from next_batches(self.buffer, self.n, 4)  # the first come before memory is mapped
+        self.reader = self.reader or self.buffer.batches(self.n, prefetch=self.PREFETCH)
+        yield next(itertools.islice(self.reader, self.PREFETCH, None))  # earlier ones may be stale
 
 
 def _padded(values, size, pad):

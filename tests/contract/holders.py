@@ -16,6 +16,7 @@ class Holder:
     storage: str = "cpu"
     shards: int | None = None  # None for a Buffer
     shared_memory: bool = True
+    seed: int | None = 0
 
 
 HOLDERS = {
@@ -30,12 +31,18 @@ HOLDERS = {
     "shards_calls": Holder(shards=2, shared_memory=False),
     "handle_disk": Holder("disk", shards=1),
     "three_shards": Holder(shards=3),
+    "unseeded": Holder(shards=1, seed=None),
+    "unseeded_calls": Holder(shards=1, shared_memory=False, seed=None),
+    "unseeded_shards": Holder(shards=2, seed=None),
+    "unseeded_shards_calls": Holder(shards=2, shared_memory=False, seed=None),
 }
 BUFFERS = ("buffer", "buffer_disk", "buffer_torch", "buffer_cuda")
 UNSHARDED = (*BUFFERS, "handle", "handle_calls", "handle_torch")
 EVERY = (*UNSHARDED, "shards")
 HANDLES = ("handle", "handle_calls", "handle_torch", "shards")
 SHARDED = ("shards", "shards_calls")
+# A seed turns off a handle's quickest ways of reading, which are the default.
+UNSEEDED = ("unseeded", "unseeded_calls", "unseeded_shards", "unseeded_shards_calls")
 IN_HOST_MEMORY = ("buffer", "buffer_disk", "handle", "handle_calls", "shards")
 # For behaviour that cannot depend on where the rows lie.
 BOTH = ("buffer", "handle")

@@ -1,13 +1,16 @@
 """Rows that say which step they are, and ways to read them back."""
 
+import time
 from contextlib import closing
+from itertools import islice
 
 import numpy as np
 import pytest
+import ray
 import torch
 
 import raybuffer as rb
-from tests.contract.holders import BRIEFLY
+from tests.contract.holders import BRIEFLY, PATIENCE
 
 
 def steps(values, *, terminated=(), truncated=(), reward=None):
@@ -41,6 +44,35 @@ def held(buffer, name="obs"):
 def first_batch(buffer, n, **arguments):
     with closing(buffer.batches(n, **arguments)) as batches:
         return next(batches)
+
+
+def is_direct(ref):
+    """A put's ref names the task that made it, and a call's names the actor."""
+    return ref.task_id() == ray.put(0).task_id()
+
+
+def samples_directly(holder, spec):
+    """Whether a warm handle must draw from its shard's memory, without a call."""
+    fields = (spec.schema or {}).values()
+    return (
+        (holder.shards, holder.storage, holder.shared_memory) == (1, "cpu", True)
+        and (spec.view, spec.sampler, spec.seed) == (rb.Rows(), rb.Uniform(), None)
+        and all(None not in f.shape and f == rb.Field(f.shape, f.dtype) for f in fields)
+    )
+
+
+def direct_sample(buffer, n):
+    """Samples until the handle is warm, and gives a batch that it drew without a call."""
+    deadline = time.monotonic() + PATIENCE
+    while not is_direct(ref := buffer.raw.sample(n, timeout=PATIENCE)):
+        ray.get(ref)
+        assert time.monotonic() < deadline, "sample never drew from the shard's memory"
+    return ray.get(ref)
+
+
+def next_batches(buffer, n, count):
+    with closing(buffer.batches(n)) as batches:
+        return list(islice(batches, count))
 
 
 def both_reads(buffer, n):

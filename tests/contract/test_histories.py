@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import raybuffer as rb
-from tests.contract.histories import WIDE, WRITES, History, schema_with
-from tests.contract.holders import held_by
+from tests.contract.histories import WIDE, WRITES, History, UnseededHistory, schema_with
+from tests.contract.holders import UNSEEDED, held_by
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -33,16 +33,18 @@ EVENTS += ["clear", "reload"]
 MOST_EVENTS, MOST_STEPS = 30, 5
 
 
-def play_histories(make, directory, views, samplers, count):
+def play_histories(make, directory, views, samplers, count, schemas=None):
     in_host_memory = make.holder.storage in ("cpu", "disk")
-    schemas = st.builds(
+    any_schema = st.builds(
         schema_with,
         next_of=st.booleans(),
         frames=st.booleans(),
         compress=st.booleans() if in_host_memory else st.just(False),
         varying=st.sampled_from([None, "list", "edge", "zero"]),
     )
+    schemas = any_schema if schemas is None else schemas
     events = st.tuples(st.sampled_from(EVENTS), st.integers(1, MOST_STEPS))
+    kind = UnseededHistory if make.holder.seed is None else History
 
     @settings(
         max_examples=count * int(os.environ.get("HISTORIES", 1)),
@@ -63,7 +65,7 @@ def play_histories(make, directory, views, samplers, count):
             capacity, max_bytes = max(capacity, MOST_STEPS * WIDE), None
         if make.shards > 1:
             capacity, max_bytes = capacity * make.shards, None
-        history = History(make, directory, seed, capacity=capacity, max_bytes=max_bytes, **spec)
+        history = kind(make, directory, seed, capacity=capacity, max_bytes=max_bytes, **spec)
         try:
             for name, n in events:
                 history.happen(name, n)
@@ -86,3 +88,16 @@ def test_a_buffer_agrees_with_the_model(make, tmp_path, view, sampler):
 def test_every_other_holder_agrees_with_the_model(make, tmp_path, sampler):
     views = st.one_of(*VIEWS.values())
     play_histories(make, tmp_path, views, st.just(SAMPLERS[sampler]), count=3)
+
+
+@held_by(*UNSEEDED)
+@pytest.mark.parametrize("sampler", ["uniform", "distinct", "prioritized"])
+def test_a_handle_without_a_seed_agrees_with_the_model(make, tmp_path, sampler):
+    views = st.one_of(*VIEWS.values())
+    play_histories(make, tmp_path, views, st.just(SAMPLERS[sampler]), count=3)
+
+
+@held_by(*UNSEEDED)
+def test_the_default_spec_agrees_with_the_model(make, tmp_path):
+    plain = st.just(schema_with(next_of=False, frames=False, compress=False, varying=None))
+    play_histories(make, tmp_path, VIEWS["rows"], st.just(rb.Uniform()), count=4, schemas=plain)
