@@ -50,7 +50,7 @@ _IDLE = {}  # services, by their shards and storage
 def _end_idle(storage):
     for key in [key for key in _IDLE if isinstance(key[1], storage)]:
         for handle in _IDLE.pop(key):
-            Handle(handle._recipe, handle._link.actors, handle._spec).shutdown()
+            Handle(handle._recipe, handle._actors, handle._spec).shutdown()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -73,9 +73,7 @@ def pooled(ray_session):
     def give_back():
         while in_use:
             key, handle = in_use.pop()
-            for reader in list(handle._link.readers):
-                reader.close()
-            handle._link.is_closed = True  # so that nothing it left behind reaches the next test
+            handle._client.end("The test is over.")  # so that nothing of it reaches the next one
             _IDLE.setdefault(key, []).append(handle)
 
     def take(spec, shards=1, restore=None, reuse=False):
@@ -88,7 +86,7 @@ def pooled(ray_session):
             if idle
             else rb.serve(rb.Spec(shards, storage=spec.storage), rb.Placement(shards))
         )
-        handle = Handle(old._recipe, old._link.actors, old._spec)
+        handle = Handle(old._recipe, old._actors, old._spec)
         in_use.append((key, handle))
         ray.get(handle._reset(spec) if restore is None else handle._restore(restore, spec))
         return handle

@@ -14,8 +14,8 @@ import ray
 import torch
 
 import raybuffer as rb
-from raybuffer.service.reader import Reader
-from tests.faults.kills import kill, process_of, shard_of
+from raybuffer.service.client.reader import Reader
+from tests.faults.kills import kill, process_of
 
 EXAMPLES = Path(__file__).parents[1] / "scripts" / "examples"
 
@@ -49,11 +49,11 @@ def test_sac_learns_to_hold_the_pendulum_up_and_draws_its_curve(run, tmp_path, c
 
 
 def test_sac_reads_shared_memory_and_loses_no_step_to_a_killed_shard(run, monkeypatch):
-    read, shut_down, are_mapped, ends = Reader._next, rb.Handle.shutdown, [], []
+    read, shut_down, are_mapped, ends = Reader.__next__, rb.Handle.shutdown, [], []
 
     def read_and_strike(reader):
         if len(are_mapped) == 100:
-            kill(process_of(shard_of(reader._handle)))
+            kill(process_of(reader._client.link._actors[0]))
         batch = read(reader)
         are_mapped.append(reader._block.is_mapped)
         return batch
@@ -62,7 +62,7 @@ def test_sac_reads_shared_memory_and_loses_no_step_to_a_killed_shard(run, monkey
         ends.append(ray.get(replay.stats()))
         shut_down(replay)
 
-    monkeypatch.setattr(Reader, "_next", read_and_strike)
+    monkeypatch.setattr(Reader, "__next__", read_and_strike)
     monkeypatch.setattr(rb.Handle, "shutdown", look_and_shut_down)
     run("sac_pendulum.py", "--steps 900 --target -9999")  # the target is not what is tested here
 

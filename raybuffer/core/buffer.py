@@ -216,7 +216,7 @@ class Buffer(Verbs):
                 (Part(storage, selection),), self._beta()
             )
 
-        return Batches(read, device)
+        return Batches(device, read)
 
     def _writer(self, streams: int | None, timeout: float | None) -> Writer:
         writer = Writer(self, streams, shards=1)
@@ -236,6 +236,7 @@ class _LocalSink:
 
     def __init__(self, buffer: Buffer, writer: Writer) -> None:
         self._buffer, self._writer = buffer, writer
+        self._serial = 0
         self.travels = buffer._keeps_tensors
         self.may_refuse = buffer._spec.sampler.takes_rows
 
@@ -246,8 +247,10 @@ class _LocalSink:
     def expect(self) -> None:
         self._buffer._unsent[self._writer] = None
 
-    def send(self, chunk: Chunk) -> None:
-        if chunk.layout is not self._buffer._layout:  # only cuts are left from before a reset
+    def send(self, chunk: Chunk, serial: int) -> None:
+        is_repeat, self._serial = serial == self._serial, serial
+        # Of a chunk from before a reset, only cuts are left.
+        if is_repeat or chunk.layout is not self._buffer._layout:
             return
         try:
             self._buffer._apply(chunk)

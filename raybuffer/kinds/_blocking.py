@@ -8,7 +8,7 @@ from typing import Any
 import ray
 
 from raybuffer.core.errors import Error, NotReady
-from raybuffer.service.channel import plain
+from raybuffer.service.cluster.ray_link import plain
 from raybuffer.service.wait import Wait
 
 

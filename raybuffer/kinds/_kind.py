@@ -176,7 +176,7 @@ class Kind:
         """What `buffer` returned, in the form that this kind's methods give."""
         if self._unacknowledged is None:
             return result
-        from raybuffer.service.channel import result_of
+        from raybuffer.service.cluster.ray_link import result_of
 
         return result_of(result, hint="It may be waiting for rows, saving, loading or down.")
 

@@ -16,8 +16,16 @@ def no_crash_survival(cause_and_remedy: str) -> str:
 
 def no_shared_memory(cause_and_remedy: str) -> str:
     return (
-        f"Rows are read by calls, which is slower than shared memory, since {cause_and_remedy}, "
+        f"Rows are sent to the reader, which is slower than shared memory, since "
+        f"{cause_and_remedy}, "
         f"or set RAYBUFFER_SHARED_MEMORY=0 for the reader to accept that."
+    )
+
+
+def no_sockets(cause_and_remedy: str) -> str:
+    return (
+        f"Rows travel in Ray calls, which is slower than a direct connection, since "
+        f"{cause_and_remedy}, or set RAYBUFFER_SOCKETS=0 for the client to accept that."
     )
 
 

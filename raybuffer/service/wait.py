@@ -1,5 +1,6 @@
 """No wait is endless if it was given a timeout, and none goes without an explanation."""
 
+import asyncio
 import logging
 import math
 import time
@@ -10,7 +11,6 @@ from raybuffer.core.errors import NotReady
 logger = logging.getLogger("raybuffer")
 
 EXPLAIN_SECONDS = 10
-ASK_SECONDS = 1.0  # a writer or reader waits in calls no longer than this, so none outlives it
 
 
 class Wait:
@@ -20,8 +20,8 @@ class Wait:
         self._timeout, self.began = timeout, time.monotonic()
         self._explain_at = EXPLAIN_SECONDS
 
-    def lift_timeout(self) -> None:
-        self._timeout = None
+    def left(self) -> float:
+        return math.inf if self._timeout is None else self.began + self._timeout - time.monotonic()
 
     def check(self, why: Callable[[], str]) -> float:
         """How long to sleep at most before checking again."""
@@ -33,6 +33,28 @@ class Wait:
             logger.warning("%s (Still waiting after %.0f s.)", why(), waited)
         return min(self._explain_at, math.inf if self._timeout is None else self._timeout) - waited
 
-    def check_after(self, refusal: NotReady) -> float:
-        """As `check`, giving the reason of a shorter wait that has just run out."""
-        return self.check(lambda: str(refusal).rpartition(" (Waited")[0])
+
+class Signal:
+    """Wakes the coroutines that wait for it, in the order in which they began to."""
+
+    def __init__(self) -> None:
+        self._waiters: dict[asyncio.Future[None], None] = {}
+
+    def notify(self) -> None:
+        for waiter in self._waiters:
+            _wake(waiter)
+
+    async def wait(self, seconds: float) -> None:
+        loop = asyncio.get_running_loop()
+        waiter = loop.create_future()
+        self._waiters[waiter], timer = None, loop.call_later(seconds, _wake, waiter)
+        try:
+            await waiter
+        finally:
+            del self._waiters[waiter]
+            timer.cancel()
+
+
+def _wake(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)

@@ -336,7 +336,7 @@ class Chaos:
 
 
 def keeper_pid(shard):
-    return shard._durable.keeper.pid
+    return shard.keeper.pid
 
 
 def kept_bytes(keeper):

@@ -29,7 +29,7 @@ def visible_gpus(replay):
     def ask(shard):
         return os.environ.get("CUDA_VISIBLE_DEVICES")
 
-    return ray.get([shard.__ray_call__.remote(ask) for shard in replay._link.actors])
+    return ray.get([shard.__ray_call__.remote(ask) for shard in replay._actors])
 
 
 @pytest.mark.parametrize(

@@ -52,10 +52,11 @@ def is_direct(ref):
 
 
 def samples_directly(holder, spec):
-    """Whether a warm handle must draw from its shard's memory, without a call."""
+    """Whether a warm handle must draw from its shards' memory, without a call."""
     fields = (spec.schema or {}).values()
     return (
-        (holder.shards, holder.storage, holder.shared_memory) == (1, "cpu", True)
+        (holder.storage, holder.shared_memory) == ("cpu", True)
+        and holder.shards is not None
         and (spec.view, spec.sampler, spec.seed) == (rb.Rows(), rb.Uniform(), None)
         and all(None not in f.shape and f == rb.Field(f.shape, f.dtype) for f in fields)
     )

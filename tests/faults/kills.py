@@ -8,6 +8,7 @@ from stat import S_ISREG
 
 import psutil
 
+from raybuffer.service.protocol import Append, Take
 from raybuffer.service.recipe import find_actor
 from tests.faults.rows import PATIENCE, get
 
@@ -37,7 +38,7 @@ def keeper_of(replay, index=0):
 
 
 def _pid_of_living_keeper(shard):
-    keeper = shard._durable.keeper
+    keeper = shard.keeper
     return None if keeper.is_missing() else keeper.pid
 
 
@@ -75,18 +76,19 @@ def files_of(process):
 
 
 def kill_after_commit(replay, index, calls):
-    """Has the shard die when the last of some calls is applied, but not yet answered."""
+    """Has the shard die when the last of some writes and takes is applied, but not yet answered."""
 
-    def arm(shard):
-        commit, tickets = shard.commit, []
+    def arm(host):
+        apply, counted = host.shard.apply, []
 
-        def commit_and_count(ticket=None, receipt=None):
-            commit(ticket, receipt)
-            tickets.extend([ticket] if ticket else [])
-            if len(tickets) == calls:
+        def apply_and_count(change, ticket=None):
+            result = apply(change, ticket)
+            counted.extend([change] if isinstance(change, Append | Take) else [])
+            if len(counted) == calls:
                 os.kill(os.getpid(), signal.SIGKILL)
+            return result
 
-        shard.commit = commit_and_count
+        host.shard.apply = apply_and_count
 
     inside(shard_of(replay, index), arm)
 

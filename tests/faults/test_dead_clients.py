@@ -1,6 +1,5 @@
 """What a dead writer or reader leaves behind is cleared away, and a living one's is not."""
 
-import copy
 import time
 from contextlib import closing
 
@@ -8,7 +7,9 @@ import numpy as np
 import ray
 
 import raybuffer as rb
-from raybuffer.service.shard import inbox, leases
+from raybuffer.service import protocol
+from raybuffer.service.client import client
+from raybuffer.service.shard import receipts
 from tests.faults.kills import eventually, inside, kill, process_of, shard_of
 from tests.faults.rows import get, held, numbers, rows, schema
 
@@ -37,7 +38,7 @@ def test_a_dead_clients_streams_are_cut_and_its_credit_is_released(pooled):
     replay = pooled(rb.Spec(100, fields, rb.NStep(3, 1.0, lasts=()), limit=limit))
     living = Client(replay, 0)
     since = time.monotonic()
-    eventually(lambda: ray.wait([living.batches._call[1]], timeout=0)[0])
+    eventually(living.batches._errand.is_done)
     drawn_by_one = get(replay.stats()).sampled
     assert drawn_by_one > 10
     actor = ray.remote(Client).options(num_cpus=0).remote(replay, 100)
@@ -49,7 +50,7 @@ def test_a_dead_clients_streams_are_cut_and_its_credit_is_released(pooled):
 
     eventually(lambda: get(replay.stats()).drawable > 6)
     eventually(lambda: get(replay.stats()).sampled < 2 * drawn_by_one)
-    assert time.monotonic() - since > leases.LEASE_SECONDS  # the living one was idle for as long
+    assert time.monotonic() - since > protocol.LEASE_SECONDS  # the living one was idle for as long
     assert get(replay.stats()).sampled == drawn_by_one + 10
     with closing(living.batches), living.writer:
         living.writer.extend(steps(5, 7))
@@ -58,21 +59,21 @@ def test_a_dead_clients_streams_are_cut_and_its_credit_is_released(pooled):
         assert step_counts(replay) == whole | {103: 2, 104: 1}
 
 
-def test_silent_clients_are_forgotten_and_may_still_come_back(serve):
-    replay = serve(rb.Spec(1000, schema(), limit=rb.Limit(min_size=60)))
-    shard, clients = shard_of(replay), [copy.copy(replay) for _ in range(50)]
-    get([client.store(rows([number])) for number, client in enumerate(clients)])
-    process = process_of(shard)
-    process.suspend()  # so that the sample is sent while the store is unanswered
-    store, waiting = replay.store(rows([50])), replay.sample(4)
-    process.resume()
-    get(store)
-    assert inside(shard, lambda it: len(it.inbox.clients)) == 51
+def test_silent_clients_are_forgotten_and_may_still_come_back(serve, monkeypatch):
+    def known():
+        return inside(shard, lambda host: set(host.shard.durable.receipts.accounts))
 
-    inside(shard, lambda _: setattr(inbox, "FORGET_SECONDS", 0.5))
-    eventually(lambda: not inside(shard, lambda it: len(it.inbox.clients)))
-    inside(shard, lambda _: setattr(inbox, "FORGET_SECONDS", 600))
+    replay = serve(rb.Spec(1000, schema(), limit=rb.Limit(min_size=3)))
+    shard = shard_of(replay)
+    get(replay.store(rows([0])))
+    waiting = replay.sample(4)
+    assert replay._client.id in known()
 
-    get([client.store(rows([51 + number])) for number, client in enumerate(clients)])
+    monkeypatch.setattr(client, "_IDLE_SECONDS", 0)
+    inside(shard, lambda _: setattr(receipts, "FORGET_SECONDS", 0.5))
+    eventually(lambda: replay._client.id not in known())
+    inside(shard, lambda _: setattr(receipts, "FORGET_SECONDS", 600))
+
+    get([replay.store(rows([number])) for number in (1, 2)])
     assert len(get(waiting)) == 4
-    assert sorted(held(replay).values()) == list(range(101))
+    assert list(held(replay).values()) == [0, 1, 2]

@@ -9,17 +9,18 @@ import pytest
 
 import raybuffer as rb
 from raybuffer.core.memory.storage import FLOOR_ID
-from raybuffer.core.read.requests import Delivery, Fetch
+from raybuffer.core.read.requests import Delivery
 from raybuffer.core.samplers.queue import QueueRing
+from raybuffer.service import protocol as p
+from raybuffer.service.client import results
 from raybuffer.service.recipe import Recipe
-from raybuffer.service.shard import durable, journal
-from raybuffer.service.shard.actor import Shard
-from raybuffer.service.shard.writing import Terms
-from raybuffer.service.wire import Caller, Draw, Ticket, seal, send_chunk
+from raybuffer.service.shard import journal
+from raybuffer.service.shard.durable import Durable
+from raybuffer.service.shard.promises import Promises
+from raybuffer.service.shard.shard import Shard
 from tests.faults.images import Host, every_image
 from tests.faults.rows import rows, schema
 
-CALLER = Caller(1, 0.0, {})
 REWARDED = schema() | {"reward": rb.Field((), "float32")}
 PARTS = schema() | {
     "stack": rb.Field((3, 4), "int64", frames=3),
@@ -39,28 +40,28 @@ def rows_for(spec, numbers):
 
 
 def write(start, stop, stream=None, cuts=None):
-    def call(shard, ticket):
-        spec, numbers = shard.recipe.spec, range(start, stop)
-        priorities = np.array(numbers) + 1.0 if isinstance(spec.sampler, rb.Prioritized) else None
+    def change(spec):
+        numbers = range(start, stop)
+        priorities = np.array(numbers) + 1.0 if spec.sampler.uses_priorities else None
         encoder = rb.Buffer(dataclasses.replace(spec, storage="cpu"))
         chunk = encoder._chunk(rows_for(spec, numbers), priorities, stream)
         chunk.cuts = None if cuts is None else encoder._stream_key(cuts)
-        return shard.write(CALLER, ticket, send_chunk(chunk), Terms("first", 0))
+        return p.Append.of(chunk.owned())
 
-    return call
+    return change
 
 
 def update(priorities):
     ids, values = np.array(list(priorities)), np.array(list(priorities.values()), float)
-    return lambda shard, ticket: shard.change(seal(ticket, "update", ids, values, [0, len(ids)]))
+    return lambda spec: p.Prioritize(ids, values, [0, len(ids)])
 
 
 def sample(n):
-    return lambda shard, ticket: shard.sample(seal(CALLER, Draw(n, None, 0, ticket), Delivery()))
+    return lambda spec: p.Take(n, slots=False)
 
 
-def clear(shard, ticket):
-    return shard.change(seal(ticket, "clear"))
+def clear(spec):
+    return p.Clear()
 
 
 def slow_stream_among_fast(rounds):
@@ -94,19 +95,27 @@ def as_bytes(value):
     return tuple(map(as_bytes, value)) if isinstance(value, list) else value.numpy().tobytes()
 
 
-def plain(result):
-    """A reply as its caller would see it, in values that can be compared."""
-    result = pickle.loads(pickle.dumps(result))
-    if not isinstance(result, rb.Batch):
-        return result
-    samples = [map(as_bytes, result[name]) for name in result._tensors()]
-    return dict(zip(result.ids.tolist(), zip(*samples, strict=True), strict=True))
+async def ask(shard, request, number=0, client=7):
+    """The result as its caller would see it, in values that can be compared."""
+    (result,) = (await shard.answer(p.Call(client, number, [request]))).results
+    view = shard.ring.spec.view
+    match p.unwrap(result):
+        case p.Stored():
+            return result.first_id
+        case p.Found():
+            result, view = result.samples, view if request.as_samples else rb.Rows()
+        case None:
+            return None
+    batch = pickle.loads(pickle.dumps(results.batch(view, [result], Delivery())))
+    samples = [map(as_bytes, batch[name]) for name in batch._tensors()]
+    return dict(zip(batch.ids.tolist(), zip(*samples, strict=True), strict=True))
 
 
 async def contents(shard, as_samples=False):
     ids = shard.ring.ids(drawable=as_samples)
-    request = Fetch(ids, as_samples=as_samples)
-    return plain(await shard.fetch(CALLER, request, Delivery())) if len(ids) else {}
+    return (
+        await ask(shard, p.Find(ids, False, as_samples, None, False), client=8) if len(ids) else {}
+    )
 
 
 async def observe(shard):
@@ -150,36 +159,32 @@ def check_floor(ring, evicted, where):
 def start(monkeypatch):
     """Starts a shard, on an image of another's memory if one is given."""
 
-    def start(spec, image=None):
-        host = Host(image)
-        monkeypatch.setattr(durable, "Keeper", lambda recipe, index: host)
+    def start(spec, image=None, host=None):
+        host = host or Host(image)
         monkeypatch.setattr(Recipe, "note", lambda *call: host.notes.update([call[2:]]))
         monkeypatch.setattr(Recipe, "noted", lambda _, index, key: host.notes.get(key))
-        shard = Shard(Recipe("token", None, spec, rb.Placement(), None, None, None), 0)
-        for task in shard._tasks:  # its chores would change its memory between the steps
-            task.cancel()
-        return shard, host
+        recipe = Recipe("token", None, spec, rb.Placement(), None, None, None)
+        return Shard(Durable(recipe, 0, host), Promises(), "node"), host
 
     return start
 
 
 async def stop_at_each_step(start, spec, calls):
     """Gives the number of images that were recovered from."""
-    tickets = [Ticket(7, number, number) for number in range(len(calls))]
+    changes = [call(spec) for call in calls]
     shard, _ = start(spec)
     results, states, made = [], [{"rows": {}}], []
-    for call, ticket in zip(calls, tickets, strict=True):  # unharmed; this also compiles kernels
-        results.append(plain(await call(shard, ticket)))
+    for number, change in enumerate(changes):  # unharmed; this also compiles kernels
+        results.append(await ask(shard, change, number))
         states.append(await observe(shard))
         made.append(shard.ring.state.made)
     # A cut that is repeated releases nothing, so the rate limit misses that stream's last samples.
     uncounted = spec.view.n - 1 if isinstance(spec.view, rb.NStep) else 0
 
     (shard, host), crashes = start(spec), []
-    for number, call in enumerate(calls):
-        under_way = call(shard, tickets[number])
+    for number, change in enumerate(changes):
         with every_image(host, MappedReader(shard.ring).check) as images:
-            await under_way
+            await ask(shard, change, number)
         crashes += [(number, image) for image in images[1:]]
 
     for number, image in crashes:
@@ -191,11 +196,10 @@ async def stop_at_each_step(start, spec, calls):
         assert found.items() <= before.items() or found == after, where
         assert found.keys() >= before.keys() & after.keys(), where
         for later in range(number, min(number + 2, len(calls))):
-            assert plain(await calls[later](shard, tickets[later])) == results[later], where
+            assert await ask(shard, changes[later], later) == results[later], where
             assert await observe(shard) == states[later + 1], where
             check_floor(shard.ring, states[later]["rows"].keys() - states[later + 1]["rows"], where)
             assert 0 <= made[later] - shard.ring.state.made <= uncounted, where
-        await asyncio.sleep(0)  # lets go of the cancelled chores, and so of the shard's files
     return len(crashes)
 
 
@@ -222,10 +226,10 @@ def test_a_stop_during_recovery_is_recovered_from(start):
     async def run():
         shard, host = start(spec)
         for number, call in enumerate(calls):
-            await call(shard, Ticket(7, number, number))
+            await ask(shard, call(spec), number)
         expected = await observe(shard)
         with every_image(host, lambda: None) as images:
-            Shard(shard.recipe, 0)
+            start(spec, host=host)
         assert len(images) > 3
         for image in images:
             assert await observe(start(spec, image)[0]) == expected, image.line

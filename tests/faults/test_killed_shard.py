@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import raybuffer as rb
-from raybuffer.service import reader
-from raybuffer.service.shard import peers
+from raybuffer.service.client import client, reader
 from tests.faults.kills import (
     eventually,
     inside,
@@ -54,6 +53,7 @@ def test_rows_links_and_priorities_survive_and_every_client_carries_on(serve, tm
     for start in range(60, 100, 4):
         writer.extend(rows(steps[start : start + 4]), priorities=steps[start : start + 4] + 2.0)
         writer._send()  # a chunk each, and none waited for
+        time.sleep(0.05)  # or they would be joined
     writer.flush()
 
     assert list(held(replay).values()) == steps.ravel().tolist()
@@ -110,40 +110,41 @@ def test_waiting_calls_carry_on_though_the_calls_before_them_gave_up(serve):
     assert numbers(get(read)) == list(range(6, 13))
 
 
-def test_a_queue_loses_no_rows_to_a_shard_that_is_slow_to_come_back(serve):
+def test_a_queue_loses_no_rows_to_a_shard_that_is_slow_to_come_back(serve, monkeypatch):
     replay = serve(rb.Spec(100, schema(), sampler=rb.Queue(), seed=0), rb.Placement(2))
     get(replay.store(rows(range(100))))
-    inside(shard_of(replay, 0), lambda _: setattr(peers, "PATIENCE_SECONDS", 0))
+    monkeypatch.setattr(client, "PATIENCE_SECONDS", 0)
 
     kill_after_commit(replay, 1, calls=1)
-    read = numbers(get(replay.sample(20)))  # the first shard leads it, since there is a seed
+    read = numbers(get(replay.sample(20)))
 
     assert restarts(replay) == [0, 1]
     assert sorted([*read, *held(replay).values()]) == list(range(100))
 
 
-def test_reads_that_went_on_without_a_shard_do_not_hold_it_up_once_it_is_back(serve):
+def test_reads_that_went_on_without_a_shard_do_not_hold_it_up_once_it_is_back(serve, monkeypatch):
     limit = rb.Limit(samples_per_insert=100)
     replay = serve(rb.Spec(100, schema(), limit=limit), rb.Placement(2))
     get(replay.store(rows(range(100))))
-    inside(shard_of(replay, 1), lambda _: setattr(peers, "PATIENCE_SECONDS", 0))
+    monkeypatch.setattr(client, "PATIENCE_SECONDS", 0)
+    replay._client._own_shard = 1  # so that no count is left with the shard that dies
     doomed = process_of(shard_of(replay, 0))  # it gives the turns in which reads are admitted
     doomed.suspend()
     reads = [replay.sample(10) for _ in range(6)]
-    eventually(lambda: inside(shard_of(replay, 1), lambda it: len(it.inbox.clients)) == 2)
+    eventually(replay._client._turns.locked)
 
     kill(doomed)
 
     assert [len(batch) for batch in get(reads)] == [10] * 6
     assert restarts(replay) == [1, 0]
-    eventually(lambda: inside(shard_of(replay, 0), lambda it: it.peers._turn is None))
+    eventually(lambda: inside(shard_of(replay, 0), lambda it: not it.shard._turns))
     assert get(replay.stats()).sampled == 60
 
 
 def test_a_tiny_ring_under_heavy_writes_gives_no_torn_row_through_shared_memory(
     pooled, monkeypatch
 ):
-    monkeypatch.setattr(reader, "_BLOCKS_BY_CALL", 0)  # or it would soon give up on the mapping
+    monkeypatch.setattr(reader, "_BLOCKS_UNMAPPED", 0)  # or it would soon give up on the mapping
     words = 1 << 15  # a row takes long enough to copy that a write often lands on it meanwhile
     replay = pooled(rb.Spec(8, schema(words)))
     stores, mapped, written = [replay.store(rows(range(8), words))], 0, 8
@@ -156,7 +157,7 @@ def test_a_tiny_ring_under_heavy_writes_gives_no_torn_row_through_shared_memory(
             written += 2
             for batch in itertools.islice(batches, 2):
                 mapped += batches._block.is_mapped
-                overtaken |= batches._block.casualties > 0
+                overtaken |= batches._block.evicted > 0
                 assert numbers(batch) == (batch.ids - get(stores[0])[0]).tolist()
     get(stores)
     assert overtaken

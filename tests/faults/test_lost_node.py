@@ -42,7 +42,7 @@ def lose_a_node(path):
     cluster.remove_node(node, allow_graceful=False)
     kill(*(process for process in doomed if not is_gone(process)))
     eventually(lambda: ray.cluster_resources()["slot"] == 1)
-    eventually(lambda: replay._link.lead(0) != 0)
+    eventually(lambda: not replay._client.link.is_up(0))
 
     assert held(replay) == survivors
     meanwhile = get(replay.store(rows(range(200, 220)))).tolist()

@@ -11,10 +11,10 @@ import pytest
 import ray
 
 import raybuffer as rb
-from raybuffer.service import mapping, memory_files
+from raybuffer.service import memory_files, shared_memory
 from raybuffer.service.cluster import launch
+from raybuffer.service.cluster.actor import Shard
 from raybuffer.service.memory_files import OpenFile, Site
-from raybuffer.service.shard.actor import Shard
 from tests.cluster.nodes import cluster_of
 from tests.faults.kills import eventually, inside, keeper_of, kill, process_of, shard_of
 from tests.faults.rows import get, held, numbers, rows, schema
@@ -74,7 +74,7 @@ def test_a_node_without_files_in_memory_is_named_once_and_its_loss_is_told(
     get(replay.store(rows(range(10))))
     assert not read_in_every_way(replay)
     _, calls = said()
-    assert "will not survive a crash" in crash and "read by calls" in calls
+    assert "will not survive a crash" in crash and "sent to the reader" in calls
     assert all("not implemented" in each and "allows memfd_create" in each for each in said())
     assert list(get(replay.stats()).notices) == said() == [crash, calls]
     assert flags(replay) == {(False, False)}
@@ -117,7 +117,7 @@ def test_a_reader_that_cannot_map_says_why_once(pooled, said, monkeypatch, elsew
         raise OSError(error, errno.errorcode[error] if elsewhere else cause)
 
     here = Site.here()._replace(**elsewhere)
-    monkeypatch.setattr(mapping, "Site", SimpleNamespace(here=lambda: here))
+    monkeypatch.setattr(shared_memory, "Site", SimpleNamespace(here=lambda: here))
     monkeypatch.setattr(OpenFile, "open", refuse)
     replay = pooled(rb.Spec(10, schema()))
     get(replay.store(rows(range(10))))
@@ -128,7 +128,7 @@ def test_a_reader_that_cannot_map_says_why_once(pooled, said, monkeypatch, elsew
     assert cause in notice and "RAYBUFFER_SHARED_MEMORY=0" in notice
     assert notice in eventually(lambda: get(replay.stats()).notices)
     assert flags(replay) == {(True, False)}
-    inside(shard_of(replay), lambda shard: shard._unmapped.clear())
+    inside(shard_of(replay), lambda shard: shard.shard.unmapped.clear())
 
 
 def test_a_reader_that_met_a_restart_says_nothing_and_maps_later(pooled, said, monkeypatch):
@@ -156,7 +156,7 @@ def test_a_keeper_that_cannot_be_replaced_shows_in_stats_until_it_is(serve):
     assert "could not start" in notice and "/no/such/python" in notice
     assert flags(replay) == {(False, True)}
     inside(shard_of(replay), lambda _: setattr(sys, "executable", python))
-    inside(shard_of(replay), lambda shard: setattr(shard._durable.keeper, "_retry_at", 0))
+    inside(shard_of(replay), lambda shard: setattr(shard.keeper, "_retry_at", 0))
     eventually(lambda: flags(replay) == {(True, True)})
     kill(process_of(shard_of(replay)))
     assert list(held(replay).values()) == list(range(10))

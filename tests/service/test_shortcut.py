@@ -10,15 +10,11 @@ import ray
 from scipy.stats import chisquare
 
 import raybuffer as rb
+from tests.contract.rows import is_direct
 
 
 def rows(start, stop):
     return {"x": np.arange(start, stop).repeat(64).reshape(-1, 64)}
-
-
-def is_direct(ref):
-    """A put's ref names the task that made it, and a call's names the actor."""
-    return ref.task_id() == ray.put(0).task_id()
 
 
 def warmed(replay):

@@ -10,12 +10,10 @@ import safetensors.numpy
 
 from raybuffer.core.checkpoint.manifest import MANIFEST, File, Manifest, read_file
 from raybuffer.core.errors import CheckpointError
-from raybuffer.core.field import MAX_FIELD_BYTES
 from raybuffer.core.ring.ids import SHARD_SHIFT
-from raybuffer.core.rows.chunk import Chunk, Packed, distinct_blobs
+from raybuffer.core.rows.chunk import Chunk, Packed
 from raybuffer.core.rows.layout import Layout
-
-_LZ4_MOST_GROWTH = 255
+from raybuffer.core.rows.soundness import refs_fit
 
 
 def read_chunks(manifest: Manifest, shard: int, layout: Layout, newest: int) -> Iterator[Chunk]:
@@ -51,7 +49,7 @@ def read_chunks(manifest: Manifest, shard: int, layout: Layout, newest: int) -> 
         if not is_rising or ids[-1] >= saved.counters.next_id or ids[-1] >> SHARD_SHIFT != shard:
             raise _damaged(path, "its ids are out of order")
         least_id = ids[-1] + 1
-        if not _refs_fit(layout, refs, len(blobs)):
+        if not refs_fit(layout, refs, len(blobs)):
             raise _damaged(path, "a reference does not fit its field")
         keys, lanes = np.unique(streams, return_inverse=True)
         given = None if priorities is None else priorities[first:stop]
@@ -81,28 +79,6 @@ def _arrays(
         if array is None or array.dtype != dtype or array.shape != (shape or (array.size,)):
             raise _damaged(path, f'its array "{name}" is not what the manifest describes')
     return arrays
-
-
-def _refs_fit(layout: Layout, refs: np.ndarray, nbytes: int) -> bool:
-    if not refs.size:
-        return True
-    offsets, sizes = refs[..., 0], refs[..., 1]
-    if refs.min() < 0 or ((sizes > 0) & (offsets > nbytes - sizes)).any():
-        return False
-    blobs = distinct_blobs(refs)
-    if (blobs.sizes[blobs.which] != sizes.ravel()[blobs.users]).any() or blobs.sizes.sum() > nbytes:
-        return False
-    for column in layout.outside:
-        own = refs[:, column.references]
-        stored, varying = own[:, : column.parts, 1], own[:, column.parts :]
-        if varying[..., 1].any() or (varying[..., 0] > MAX_FIELD_BYTES).any():
-            return False
-        fixed = np.prod([size for size in column.shape if size is not None], dtype=float)
-        full = varying[..., 0].prod(axis=1, dtype=float) * fixed * column.dtype.itemsize
-        full = full[:, None] / column.parts
-        if not (full <= stored * _LZ4_MOST_GROWTH if column.compressed else full == stored).all():
-            return False
-    return True
 
 
 def _damaged(path: Path, reason: str) -> CheckpointError:

@@ -13,8 +13,8 @@ from raybuffer.core.tensors import usable_device
 class Batches:
     """Ready batches, for `for` and `async for`. It can be read on after an error."""
 
-    def __init__(self, read: Callable[[], Batch], device: str | None) -> None:
-        self._read = read
+    def __init__(self, device: str | None, read: Callable[[], Batch] | None = None) -> None:
+        self._read: Any = read
         self._device = None if device is None else usable_device(device)
         self._copies = None
         if self._device is not None and self._device.type == "cuda":

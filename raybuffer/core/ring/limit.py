@@ -97,6 +97,12 @@ def queue_takes(spec: Spec, shard: Census, whole: Census, rows: int) -> bool:
     return starved and shard.size + rows <= 2 * shard.capacity
 
 
+def admits_write(spec: Spec, shard: Census, whole: Census, rows: int) -> bool:
+    if spec.sampler.takes_rows:
+        return not rows or queue_takes(spec, shard, whole, rows)
+    return not rows or not spec.limit.samples_per_insert or rows_allowed(spec.limit, whole) > 0
+
+
 def why_read_waits(spec: Spec, view: View, census: Census, n: int) -> str:
     if not lacking(spec, census, n):
         return (

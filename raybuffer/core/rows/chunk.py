@@ -98,6 +98,13 @@ class Chunk:
             view[...] = column
         return records
 
+    def owned(self) -> "Chunk":
+        """Packed, and sharing no memory with a stage or with the caller's arrays."""
+        records = self.records()
+        records = records.copy() if records is self.rows.records else records
+        labels = self.flags, self.keys, self.lanes.copy(), self.priorities, self.cuts
+        return Chunk(self.layout, Packed(records, self.rows.refs, self.rows.blobs), *labels)
+
     def take(self, index: np.ndarray | slice) -> "Chunk":
         """Some of the rows, without the cuts."""
         records = self.rows.records

@@ -41,6 +41,9 @@ class Router:
         for key in [] if chunk.cuts is None else chunk.cuts.tolist():
             if key in self.homes:
                 cuts.setdefault(self.homes.pop(key)[0], []).append(key)
+        if up is not None:  # a shard that was down catches up by one filling, and no more
+            fillings = (self.loads / self.capacities).max() - 1
+            np.maximum(self.loads, (fillings * self.capacities).astype(np.int64), out=self.loads)
         order = self._order if up is None or not up.any() else self._order[up[self._order]]
         shards = self._assign(chunk, order, fill)
         pieces = []

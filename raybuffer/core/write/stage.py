@@ -108,26 +108,29 @@ class Stage:
                 self.varying_bytes += sum(array.nbytes for array in value)
             target[span] = value
         self.lanes[span] = lanes
-        if priorities is not None:
-            self.priorities[span], self.has_priorities = priorities, True
-        self.count = span.stop
+        if priorities is None:
+            self.count = span.stop
+        else:  # at once, so that an interrupt leaves no priority for a later row
+            self.priorities[span], self.has_priorities, self.count = priorities, True, span.stop
 
-    def take(self, keys: np.ndarray, travels: bool) -> Chunk:
-        """Empties the stage. The chunk shares its memory, so send it before the next put."""
-        rows, self.count, self.varying_bytes = self.count, 0, 0
-        self._pack = self._packer
-        priorities = None
-        if self.has_priorities:
-            priorities, self.has_priorities = self.priorities[:rows].copy(), False
-            self.priorities[:rows] = np.nan
+    def chunk(self, keys: np.ndarray, travels: bool) -> Chunk:
+        """It shares the stage's memory, so send it before the next put."""
+        rows = self.count
+        priorities = self.priorities[:rows].copy() if self.has_priorities else None
         values = [column[:rows] for column in self._columns]
         chunk = encode(
             self.layout, values, keys, self.lanes[:rows], priorities, self._records[:rows], travels
         )
         if np.count_nonzero(cut := self.cut[:rows]):
             chunk.flags[cut] |= CUT
-            cut[:] = False
         return chunk
+
+    def empty(self) -> None:
+        """May be repeated, by a caller that was interrupted."""
+        if self.has_priorities:
+            self.priorities[: self.count] = np.nan
+        self.cut[: self.count] = False
+        self._pack, self.has_priorities, self.varying_bytes, self.count = self._packer, False, 0, 0
 
 
 def largest_row(layout: Layout, values: list[Any]) -> float:

@@ -4,12 +4,12 @@ import math
 import secrets
 import threading
 import warnings
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from typing_extensions import Self
 
-from raybuffer.core.errors import Closed, ConfigError, SchemaError
+from raybuffer.core.errors import Closed, ConfigError, Error, SchemaError
 from raybuffer.core.field import label
 from raybuffer.core.ring.ring import row_budget
 from raybuffer.core.rows.checking import many_values
@@ -20,12 +20,22 @@ from raybuffer.core.rows.layout import Layout
 from raybuffer.core.spec import Spec
 from raybuffer.core.write.stage import Stage, largest_row
 
-if TYPE_CHECKING:
-    from raybuffer.core.verbs import Verbs
-
 MAX_STREAMS = 1 << 20
 CHUNK_BYTES = 1 << 20
 CHUNK_ROWS = 8192
+
+
+class Owner(Protocol):
+    """The buffer or the handle that checks a writer's rows."""
+
+    _spec: Spec
+    _layout: Layout | None
+
+    def _fit(self, rows: Any, axes: int, check: Any) -> tuple[Layout, Any]: ...
+
+    def _takes_priorities(self) -> bool: ...
+
+    def _check_max_bytes(self, chunk: Chunk) -> None: ...
 
 
 class Sink(Protocol):
@@ -42,7 +52,8 @@ class Sink(Protocol):
     def expect(self) -> None:
         """Hears that rows are about to be staged."""
 
-    def send(self, chunk: Chunk) -> None: ...
+    def send(self, chunk: Chunk, serial: int) -> None:
+        """Takes a chunk once, however often it is given with the same serial number."""
 
     def flush(self) -> None: ...
 
@@ -52,7 +63,7 @@ class Writer:
 
     _sink: Sink
 
-    def __init__(self, buffer: "Verbs", streams: int | None, shards: int) -> None:
+    def __init__(self, buffer: Owner, streams: int | None, shards: int) -> None:
         _check_streams(buffer._spec, streams or 1)
         self._buffer, self._streams, self._shards = buffer, streams, shards
         self._every_lane = np.arange(streams or 1, dtype=np.int32)
@@ -62,7 +73,9 @@ class Writer:
         self._ready = 0  # how many rows the stage may hold before the sink must be asked again
         self._is_open = np.zeros(streams or 1, bool)  # which streams have sent rows since a cut
         self._cuts = np.zeros(streams or 1, bool)
-        self._is_closed = False
+        self._leaving: Chunk | None = None  # on its way from the stage to the sink
+        self._serial = 0
+        self._is_closed = self._is_flushed = False  # an interrupted `close` may be repeated
 
     def add(self, row: Any, priorities: Any = None, *, mask: Any = None) -> None:
         """Takes one step; with `streams=N`, one step of each stream that `mask` does not leave out.
@@ -96,6 +109,8 @@ class Writer:
         """Ends the trajectories of these streams, or of all, without marking them terminated."""
         with self._lock:
             self._check_open()
+            if self._leaving is not None:
+                self._hand_over()
             stage, streams = self._stage, len(self._keys)
             if mask is None and streams == 1 and stage is not None and stage.count:
                 stage.cut[stage.count - 1] = True
@@ -118,11 +133,17 @@ class Writer:
     def close(self) -> None:
         """Cuts every stream and flushes."""
         with self._lock:
-            if self._is_closed:
+            if not self._is_closed:
+                self.cut()
+                self._is_closed, self._ready = True, 0
+            elif self._is_flushed:
                 return
-            self.cut()
-            self._is_closed, self._ready = True, 0
-            self.flush()
+            try:
+                self.flush()
+            except Error:
+                self._is_flushed = True
+                raise
+            self._is_flushed = True
 
     def __enter__(self) -> Self:
         return self
@@ -146,8 +167,9 @@ class Writer:
             return False
         self._check_open()
         self._send()
-        self._ready = min(self._sink.admit(), stage.room)
+        ready = min(self._sink.admit(), stage.room)
         self._sink.expect()
+        self._ready = ready
         return True
 
     def _put(self, rows: Any, expected: tuple[int, ...], priorities: Any, mask: Any) -> None:
@@ -178,16 +200,14 @@ class Writer:
         # Rows that max_bytes may refuse go alone, or they would take earlier steps with them.
         is_risky = budget < math.inf and largest_row(layout, values) > budget
         is_stale = stage is None or stage.layout is not layout
-        if is_stale or is_risky or stage.count + len(lanes) > self._ready:
+        if is_stale or is_risky or not self._ready or stage.count + len(lanes) > self._ready:
             self._send()
             allowed = self._sink.admit()
             if is_stale:
                 stage = self._stage = Stage(layout, self._chunk_rows(layout), budget)
             self._ready = 0 if self._sink.may_refuse else min(allowed, stage.room)
         if is_risky or len(lanes) > self._ready:
-            self._ready = (
-                0  # first, since the sink expects no staged rows even if these are refused
-            )
+            self._send()  # first, since the sink expects no staged rows even if these are refused
             chunk = encode(layout, values, self._keys, lanes, given)
             self._buffer._check_max_bytes(chunk)
             self._dispatch(chunk)
@@ -210,17 +230,31 @@ class Writer:
     def _send(self) -> None:
         """Hands what is staged to the sink, without waiting."""
         self._ready = 0
+        if self._leaving is not None:
+            self._hand_over()
         if self._stage is not None and (self._stage.count or np.count_nonzero(self._cuts)):
-            self._dispatch(self._stage.take(self._keys, self._sink.travels))
+            self._dispatch(self._stage.chunk(self._keys, self._sink.travels))
 
     def _dispatch(self, chunk: Chunk) -> None:
         if np.count_nonzero(self._cuts):
             chunk.cuts = self._keys[self._cuts]
-        self._sink.send(chunk)
+        self._serial, self._leaving = self._serial + 1, chunk
+        self._hand_over()
+
+    def _hand_over(self) -> None:
+        """Each step may be repeated: after an interrupt, the writer's next call begins here."""
+        chunk: Any = self._leaving
+        self._stage.empty()
+        try:
+            self._sink.send(chunk, self._serial)
+        except Error:
+            self._leaving = None
+            raise
         if chunk.cuts is not None:
             self._is_open &= ~self._cuts
             self._cuts[:] = False
         self._is_open[chunk.lanes] = True
+        self._leaving = None
 
 
 def _check_streams(spec: Spec, streams: int) -> None:

@@ -5,12 +5,10 @@ and never closes it. So the methods concerned are wrapped, on that one algorithm
 class. Every use of RLlib's private names is in this file.
 """
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ray.rllib.algorithms.dqn import DQN
 from ray.rllib.core import DEFAULT_MODULE_ID
@@ -18,9 +16,6 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 from raybuffer.integrations.rllib._checkpoint import COMPONENT, Rows
 from raybuffer.integrations.rllib._episodes import EpisodeWriter, to_episodes
-
-if TYPE_CHECKING:
-    from raybuffer.integrations.rllib._buffer import EpisodeReplayBuffer
 
 # All that these do, for a module without state, is to gather episodes into columns.
 _STOCK_CONNECTORS = (
@@ -50,7 +45,7 @@ class Attachment:
     def __init__(
         self,
         algorithm: Any,
-        replay: EpisodeReplayBuffer,
+        replay: Any,
         checkpoint: bool,
         from_runners: bool,
     ) -> None:

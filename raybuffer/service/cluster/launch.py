@@ -13,15 +13,15 @@ from raybuffer.core import checks
 from raybuffer.core.errors import CheckpointError, Closed, ConfigError, NotReady, PlacementError
 from raybuffer.core.spec import Disk, Spec, check_room
 from raybuffer.service import notices
-from raybuffer.service.channel import result_of
 from raybuffer.service.cluster import private_ray
+from raybuffer.service.cluster.actor import Conditions, Shard
 from raybuffer.service.cluster.gpu_nodes import gpus_to_see
 from raybuffer.service.cluster.placement import check_rooms, reserve
+from raybuffer.service.cluster.ray_link import result_of
 from raybuffer.service.cluster.teardown import STARTED, note_parts, tear_down, tear_down_named
 from raybuffer.service.handle import Handle
 from raybuffer.service.options import Checkpoints, Placement
 from raybuffer.service.recipe import NAMED, NAMESPACE, Recipe, find_actor
-from raybuffer.service.shard.actor import Conditions, Shard
 from raybuffer.service.wait import Wait
 
 MAX_NAME_LENGTH = 256
@@ -103,9 +103,9 @@ def connect(name: str) -> Handle:
         )
     try:
         first = find_actor(NAMED + name)  # an older Ray calls only a handle that is still held
-        recipe = result_of(first.get_recipe.remote())
+        recipe, spec = result_of(first.introduce.remote())
         shards = [find_actor(recipe.shard_name(index)) for index in range(recipe.shards)]
-        return Handle(recipe, shards, result_of(shards[0].describe.remote()))
+        return Handle(recipe, shards, spec)
     except (ValueError, Closed):
         raise _unknown(name) from None
 

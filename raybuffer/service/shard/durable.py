@@ -27,10 +27,9 @@ from raybuffer.core.spec import Disk, Spec, device_of, spec_from_json, spec_to_j
 from raybuffer.service.memory_files import memory_file, why_unavailable
 from raybuffer.service.notices import no_crash_survival
 from raybuffer.service.recipe import Recipe
-from raybuffer.service.shard.inbox import Inbox
 from raybuffer.service.shard.journal import Journal
 from raybuffer.service.shard.keeper import Keeper
-from raybuffer.service.wire import Ticket
+from raybuffer.service.shard.receipts import Receipts, Ticket
 
 logger = logging.getLogger("raybuffer")
 
@@ -41,15 +40,18 @@ _counts = operator.attrgetter(*(field.name for field in dataclasses.fields(State
 class Durable:
     ring: Ring
 
-    def __init__(self, recipe: Recipe, index: int, is_restart: bool) -> None:
+    def __init__(self, recipe: Recipe, index: int, keeper: Keeper) -> None:
         self._recipe, self._index = recipe, index
-        self.keeper = Keeper(recipe, index)
-        self.inbox = Inbox()
+        self.keeper = keeper
+        self.receipts = Receipts()
         self.restarts = 0
         self.loss: tuple[float, str] | None = None  # when, and what
         self.told: set[int] = set()  # the handles that have heard of it
+        self.lapsed: dict[int, None] = {}  # streams that were cut, and whose writers do not know
         self.has_just_lost = False
+        self.needs_summary = False  # set by whoever changes `told` or `lapsed`
         self._generation = self._era = 0
+        is_restart = recipe.noted(index, "restarts") is not None
         kept = self.keeper.take_over()
         self.files = kept if is_restart else {}  # a first start that was cut short took no rows
         for name in _JOURNALS:
@@ -67,18 +69,20 @@ class Durable:
         self.keeper.hold(self.files)
         recipe.note(index, "restarts", str(self.restarts))
 
-    def commit(self, ticket: Ticket | None = None, receipt: Any = None) -> None:
+    def commit(self, ticket: Ticket | None = None, receipt: bytes = b"") -> None:
         if ticket is not None:
-            self.inbox.client(ticket).receipts[ticket.number] = receipt
-        if self._journal.is_long:
+            self.receipts.keep(ticket, receipt)
+        if self._journal.is_long or self.needs_summary:
             self.summarise()
         else:
             self._journal.append((self._counts(), ticket and tuple(ticket), receipt))
 
     def summarise(self) -> None:
         """Commits everything, including what ordinary entries leave out."""
-        kept = self._generation, spec_to_json(self.ring.spec), self.restarts, self.loss, self.told
-        self._journal.begin((self._counts(), self.inbox.summary(), kept))
+        kept = self._generation, spec_to_json(self.ring.spec), self.restarts, self.loss
+        clients = self.receipts.summary(), self.told, self.lapsed
+        self._journal.begin((self._counts(), clients, kept))
+        self.needs_summary = False
 
     def start(self, spec: Spec, state: State | None) -> None:
         """Replaces the ring with an empty one."""
@@ -121,7 +125,6 @@ class Durable:
         return self.files.get(f"{self._generation}/{name}")
 
     def erase(self) -> None:
-        self.keeper.dismiss()
         if self.ring.layout is not None:
             self.ring.table.storage.erase()
 
@@ -172,14 +175,14 @@ class Durable:
         return region
 
     def _recover(self, entries: list[Any]) -> None:
-        (counts, inbox, kept), *changes = entries
-        self._generation, described, restarts, self.loss, self.told = kept
+        (counts, (receipts, self.told, self.lapsed), kept), *changes = entries
+        self._generation, described, restarts, self.loss = kept
         self.restarts = restarts + 1
         self._drop_other_generations()
-        self.inbox.restore(inbox)
+        self.receipts.restore(receipts)
         for _, ticket, receipt in changes:
             if ticket is not None:
-                self.inbox.replay(Ticket(*ticket), receipt)
+                self.receipts.keep(Ticket(*ticket), receipt)
         counts, generator = changes[-1][0] if changes else counts
         spec = dataclasses.replace(spec_from_json(described), storage=self._recipe.spec.storage)
         state = State(*counts)
@@ -197,8 +200,11 @@ class Durable:
         self.summarise()
 
     def _start_after_loss(self, spec: Spec) -> None:
+        if isinstance(spec.storage, Disk):  # or a good checkpoint would be passed over
+            disk_file(spec.storage).close()
         self._era = max(self._era, int(self._recipe.noted(self._index, "era") or 0))
-        self.has_just_lost, self.told = True, set()
+        self.has_just_lost = True
+        self.told.clear()
         lost = f"Shard {self._index} lost its memory (restart {self.restarts})."
         for path, created in self._checkpoints():
             when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(created))

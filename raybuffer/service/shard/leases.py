@@ -1,54 +1,53 @@
-"""What a client leaves behind when it dies: open streams, and credit for batches drawn ahead."""
+"""What a client leaves behind when it dies: open streams, and credit for batches drawn ahead.
 
-import time
+Each is on lease. A lease lasts while its client's connection is open, even if that process is
+stopped, and for `LEASE_SECONDS` after the client last named it.
+"""
 
-import numpy as np
+from collections.abc import Iterable
 
 from raybuffer.core.ring.ring import Ring
-from raybuffer.core.spec import Spec
-
-RENEW_SECONDS = 2
-LEASE_SECONDS = 10
-
-
-def needs_cuts(spec: Spec) -> bool:
-    """Whether an open stream holds back samples, or takes up room that only a cut gives back."""
-    return spec.view.serves_tails or (spec.sampler.takes_rows and spec.view.span > 1)
+from raybuffer.core.rows.chunk import CUT, ENDED
+from raybuffer.service.protocol import LEASE_SECONDS, Lapse, needs_cuts
 
 
 class Leases:
-    """A living client renews them. Losing one by mistake costs a cut, or a little credit."""
+    def __init__(self, now: float) -> None:
+        self._held: dict[int, set[int]] = {}  # each client's streams and readers
+        self._heard: dict[int, float] = {}  # when each of those was last known to be alive
+        self._loans: dict[int, int] = {}  # each reader's unused samples
+        self._checked = now
 
-    def __init__(self) -> None:
-        self._streams: dict[int, float] = {}
-        self._loans: dict[int, tuple[int, float]] = {}
-        self._checked = time.monotonic()
+    def hold(self, client: int, keys: Iterable[int]) -> None:
+        self._held.setdefault(client, set()).update(keys)
 
-    def renew_streams(self, keys: np.ndarray) -> None:
-        self._streams.update(dict.fromkeys(keys.tolist(), time.monotonic()))
+    def lend(self, client: int, reader: int, samples: int) -> None:
+        self.hold(client, [reader])
+        self._loans[reader] = samples
 
-    def lend(self, reader: int, samples: int) -> None:
-        self._loans[reader] = samples, time.monotonic()
+    def renew(self, client: int, streams: list[int], loans: list[tuple[int, int]]) -> None:
+        self._held[client] = set(streams)
+        for loan in loans:
+            self.lend(client, *loan)
 
-    def renew_loan(self, reader: int, held: int, asked: int) -> None:
-        """The reader has `held` samples unused, and may have been granted `asked` more."""
-        if reader in self._loans:
-            self.lend(reader, min(self._loans[reader][0], held + asked))
+    def lapsed(self, ring: Ring, alive: Iterable[int], now: float) -> Lapse | None:
+        """`alive` are the clients that are connected, or were heard since the last check."""
+        if now - self._checked > LEASE_SECONDS / 2:  # it was this shard that stood still
+            self._heard = {}
+        self._checked = now
+        streams = ring.open_streams if needs_cuts(ring.spec) else {}
+        self._heard = {key: self._heard.get(key, now) for key in (*streams, *self._loans)}
+        for client in alive:
+            self._heard |= dict.fromkeys(self._heard.keys() & self._held.get(client, ()), now)
+        silent = {key for key, heard in self._heard.items() if now - heard > LEASE_SECONDS}
+        living = self._heard.keys() - silent
+        self._held = {k: held for k, keys in self._held.items() if (held := keys & living)}
+        cuts = [key for key in silent if _is_unfinished(ring, key)]
+        unused = sum(self._loans.pop(key, 0) for key in silent)
+        return Lapse(cuts, unused) if cuts or unused else None
 
-    def settle_loan(self, reader: int) -> None:
-        self._loans.pop(reader, None)
 
-    def expire(self, ring: Ring) -> bool:
-        """Cuts the streams and returns the credit of silent clients. True if there were any."""
-        now, checked, self._checked = time.monotonic(), self._checked, time.monotonic()
-        if now - checked > LEASE_SECONDS / 2:  # it was this shard that stood still
-            self._streams = {}
-            self._loans = {reader: (samples, now) for reader, (samples, _) in self._loans.items()}
-        watched = ring.open_streams if needs_cuts(ring.spec) else ()
-        self._streams = {key: self._streams.get(key, now) for key in watched}
-        silent = [key for key, heard in self._streams.items() if now - heard > LEASE_SECONDS]
-        ring.cut(silent)
-        gone = [reader for reader, (_, heard) in self._loans.items() if now - heard > LEASE_SECONDS]
-        for reader in gone:
-            ring.refund(self._loans.pop(reader)[0])
-        return bool(silent or gone)
+def _is_unfinished(ring: Ring, stream: int) -> bool:
+    position = ring.open_streams.get(stream, -1)
+    ends = CUT if ring.spec.view.crosses_episodes else CUT | ENDED
+    return position >= ring.state.tail and not ring.table.flags[position % ring.table.slots] & ends

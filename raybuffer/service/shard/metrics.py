@@ -34,18 +34,7 @@ _MOST_MARKS = 2048
 
 
 class Meter:
-    def __init__(self, buffer: str, shard: int) -> None:
-        # Ray refuses some characters in a label, and a name is the user's text.
-        label = buffer.encode("unicode_escape").decode()[:255]
-        self._tags = dict(zip(TAGS, (label, str(shard)), strict=True))
-        self._gauges = {k: metrics.Gauge(PREFIX + k, text, TAGS) for k, text in GAUGES.items()}
-        self._counters = {
-            k: metrics.Counter(PREFIX + k, text, TAGS) for k, text in COUNTERS.items()
-        }
-        self._exported: dict[str, float] = {}
-        self.restart()
-
-    def restart(self) -> None:
+    def __init__(self) -> None:
         self.read_wait_seconds = self.write_wait_seconds = self._age = 0.0
         self._history: deque[tuple[float, int, int]] = deque()
         self._marks: list[tuple[int, float]] = []  # (an id, when the rows just before it came)
@@ -98,6 +87,20 @@ class Meter:
             "stale_updates": state.stale_updates,
             "rejected_writes": state.rejected_writes,
         }
+
+
+class Exporter:
+    """Hands a meter's figures to Ray."""
+
+    def __init__(self, buffer: str, shard: int) -> None:
+        # Ray refuses some characters in a label, and a name is the user's text.
+        label = buffer.encode("unicode_escape").decode()[:255]
+        self._tags = dict(zip(TAGS, (label, str(shard)), strict=True))
+        self._gauges = {k: metrics.Gauge(PREFIX + k, text, TAGS) for k, text in GAUGES.items()}
+        self._counters = {
+            k: metrics.Counter(PREFIX + k, text, TAGS) for k, text in COUNTERS.items()
+        }
+        self._exported: dict[str, float] = {}
 
     def export(self, figures: dict[str, float]) -> None:
         for name, gauge in self._gauges.items():

@@ -4,23 +4,35 @@ The shard raises a floor before it overwrites any row. A reader copies first and
 afterwards: rows at or above it cannot have been torn.
 """
 
-import os
+import time
+import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from raybuffer.core.memory.pages import FileMap
 from raybuffer.core.memory.regions import carve
-from raybuffer.core.memory.storage import FLOOR_ID, TOKEN, Source, table_places
-from raybuffer.core.native import observe
+from raybuffer.core.memory.storage import (
+    BEAT,
+    FLOOR_ID,
+    FLOOR_POSITION,
+    HEAD,
+    ID_OFFSET,
+    TAIL,
+    TOKEN,
+    Source,
+    table_places,
+)
+from raybuffer.core.native import observe, publish
 from raybuffer.core.ring.ring import Ring
 from raybuffer.core.rows.chunk import NO_BYTES
 from raybuffer.core.rows.layout import layout_of
 from raybuffer.core.spec import Spec
-from raybuffer.service import notices
 from raybuffer.service.memory_files import OpenFile, Site, why_unavailable
 
 EVERYTHING = 2**63 - 1  # the floor of memory that its shard has given up
+_NO_OFFSET = -(2**63)
+_STALE_NANOSECONDS = 1_500_000_000  # memory whose shard has been silent so long may be lost
 
 
 class Whereabouts(NamedTuple):
@@ -33,14 +45,21 @@ class Whereabouts(NamedTuple):
     site: Site
 
 
-def may_map() -> bool:
-    return os.environ.get("RAYBUFFER_SHARED_MEMORY") != "0"
-
-
 def token_of(ring: Ring) -> tuple[int, int]:
     """Names a ring's memory. An arena on a device moves when it grows, so its size counts."""
     storage = ring.table.storage
     return ring.table.header.item(TOKEN), 0 if storage.device is None else len(storage.blobs)
+
+
+def announce(ring: Ring) -> None:
+    """Says which rows are committed, and that their shard is alive."""
+    if ring.layout is not None:
+        header, offset = ring.table.header, ring.table.id_offset()
+        header[BEAT] = time.monotonic_ns()
+        # They are read in the other order, so that a torn set spans too many rows, never too few.
+        publish(header, ID_OFFSET, _NO_OFFSET if offset is None else offset)
+        publish(header, HEAD, ring.state.head)
+        publish(header, TAIL, ring.state.tail)
 
 
 def whereabouts(ring: Ring, table: Any, arena: Any, gpu: str | None) -> Whereabouts | str | None:
@@ -78,8 +97,10 @@ class Mapping:
         arrays = carve(table, where.places)
         assert where.spec.schema is not None
         self.spec, layout = where.spec, layout_of(where.spec.schema)
-        self.header, self.ids = arrays["header"], arrays["ids"]
+        self.header, self.slots = arrays["header"], len(arrays["ids"])
         self._arena = where.arena and where.arena.open("rb")
+        if self._arena:
+            weakref.finalize(self, self._arena.close)
         if where.on_device is None:
             self.source = Source(layout, arrays["records"], arrays["refs"], NO_BYTES)
         else:
@@ -98,35 +119,30 @@ class Mapping:
         floor = observe(self.header, FLOOR_ID)
         return floor if self.header.item(TOKEN) == self.token[0] else EVERYTHING
 
-    def close(self) -> None:
-        if self._arena:
-            self._arena.close()
+    def is_abandoned(self) -> bool:
+        is_silent = abs(time.monotonic_ns() - self.header.item(BEAT)) > _STALE_NANOSECONDS
+        return is_silent or self.header.item(TOKEN) != self.token[0]
 
-
-def map_or_explain(
-    where: Whereabouts | str | None, device: Any, shard: Any, service: str
-) -> Mapping | None:
-    """If the rows cannot be mapped, tells the user why, and the shard for its stats.
-
-    Raises FileNotFoundError if the shard has just restarted or replaced its memory.
-    """
-    if where is None:
-        return None
-    if isinstance(where, Whereabouts):
-        try:
-            return Mapping(where, device)
-        except OSError as error:
-            where = _why_unreachable(where, error)
-    notices.say_once(service, notices.no_shared_memory(where))
-    shard.note_unmapped.remote(where)
-    return None
+    def extent(self) -> tuple[int, int, int] | None:
+        """The oldest row's position and id, and how many rows there are. None if ids have gaps."""
+        header = self.header
+        tail, head, offset = (
+            observe(header, TAIL),
+            observe(header, HEAD),
+            observe(header, ID_OFFSET),
+        )
+        tail = max(tail, observe(header, FLOOR_POSITION))
+        if head == tail:
+            return tail, 0, 0
+        return None if offset == _NO_OFFSET or head < tail else (tail, tail + offset, head - tail)
 
 
 def _why_no_ipc(error: BaseException) -> str:
     return f"CUDA IPC failed ({error}). Use a driver and an allocator that offer it"
 
 
-def _why_unreachable(where: Whereabouts, error: OSError) -> str:
+def why_unreachable(where: Whereabouts, error: OSError) -> str:
+    """Raises the error again if the shard has just restarted or replaced its memory."""
     reader, shard = Site.here(), where.site
     if reader.machine != shard.machine:
         return "a shard is on another machine than its reader. Run the reader on the shard's node"

@@ -1,0 +1,130 @@
+"""Messages as bytes. Nothing that is read here is trusted, and nothing is unpickled.
+
+A frame is a prefix, a header and the arrays' bytes. The prefix has a serial number, which pairs a
+reply with its call, and the sizes of the other two. The header is the message as JSON, with each
+array as its dtype and shape. The header and each array are padded to 16 bytes.
+"""
+
+import math
+import struct
+from functools import cache
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from raybuffer.core.field import DTYPES, dtype_named
+from raybuffer.core.memory.machine import size_text
+
+MOST_HEADER_BYTES = 16 << 20
+PREFIX = struct.Struct("<IIQ")
+
+_ALIGNMENT = 16
+_SMALL_BYTES = 1 << 16  # copying this much is cheaper than sending it apart
+
+
+class BadFrame(ValueError):
+    pass
+
+
+def encode(message: Any, serial: int = 0) -> list[Any]:
+    """The frame in pieces. Large arrays are not copied, and must not change until it is sent."""
+    arrays: list[np.ndarray] = []
+
+    def set_aside(value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
+        arrays.append(value)
+        return _name_of(value.dtype), value.shape
+
+    header = msgspec.json.encode(message, enc_hook=set_aside)
+    header += b" " * (-len(header) % _ALIGNMENT)
+    nbytes = sum(array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays)
+    pieces: list[Any] = []
+    small = [PREFIX.pack(serial, len(header), nbytes), header]
+    for array in arrays:
+        if array.nbytes < _SMALL_BYTES:
+            small.append(array.tobytes())
+        else:
+            pieces += b"".join(small), np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+            small = []
+        small.append(bytes(-array.nbytes % _ALIGNMENT))
+    return [*pieces, b"".join(small)]
+
+
+def to_bytes(message: Any) -> bytes:
+    return b"".join(encode(message))
+
+
+def from_bytes(frame: bytes, kind: Any) -> Any:
+    _, header_bytes, _ = PREFIX.unpack_from(frame)
+    return _decode(np.frombuffer(frame, np.uint8, offset=PREFIX.size).copy(), header_bytes, kind)
+
+
+class Parser:
+    """Reads frames from a stream. Bytes are put straight into `space`, so that none is copied."""
+
+    def __init__(self, kind: Any, most_bytes: int) -> None:
+        self._kind, self._most_bytes = kind, most_bytes
+        self._prefix = bytearray(PREFIX.size)
+        self._body: np.ndarray | None = None
+        self.space = memoryview(self._prefix)
+
+    @property
+    def is_within_frame(self) -> bool:
+        return self._body is not None or len(self.space) < PREFIX.size
+
+    def filled(self, nbytes: int) -> tuple[int, Any] | None:
+        """Gives the serial number and the message, if those bytes ended a frame."""
+        self.space = self.space[nbytes:]
+        if self.space:
+            return None
+        serial, header_bytes, array_bytes = PREFIX.unpack(self._prefix)
+        if self._body is None:
+            check_prefix(self._prefix, self._most_bytes)
+            try:  # its pages take memory only as the bytes arrive
+                self._body = np.empty(header_bytes + array_bytes, np.uint8)
+            except MemoryError:
+                raise BadFrame(f"there is no memory for {size_text(array_bytes)}") from None
+            self.space = self._body.data
+            return None
+        body, self._body, self.space = self._body, None, memoryview(self._prefix)
+        return serial, _decode(body, header_bytes, self._kind)
+
+
+def check_prefix(frame: Any, most_array_bytes: int) -> None:
+    _, header_bytes, array_bytes = PREFIX.unpack_from(frame)
+    for nbytes, most in ((header_bytes, MOST_HEADER_BYTES), (array_bytes, most_array_bytes)):
+        if nbytes > most:
+            raise BadFrame(f"{size_text(nbytes)} is over the limit of {size_text(most)}")
+    if not header_bytes or header_bytes % _ALIGNMENT:
+        raise BadFrame(f"a header cannot have {header_bytes:,} bytes")
+
+
+def _decode(body: np.ndarray, header_bytes: int, kind: Any) -> Any:
+    at = header_bytes
+
+    def next_array(_: type, described: Any) -> np.ndarray:
+        nonlocal at
+        name, shape = described
+        if name not in DTYPES or not all(type(size) is int and size >= 0 for size in shape):
+            raise ValueError("this is no array")
+        start, dtype = at, dtype_named(name)
+        nbytes = math.prod(shape[:32]) * dtype.itemsize
+        at += nbytes + -nbytes % _ALIGNMENT
+        if at > len(body):
+            raise ValueError("an array runs past the end of the frame")
+        return np.ndarray(shape, dtype, body, start)
+
+    try:
+        message = msgspec.json.decode(body.data[:header_bytes], type=kind, dec_hook=next_array)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise BadFrame(f"{error}"[:200]) from None
+    if at != len(body):
+        raise BadFrame(f"{len(body) - at:,} of its bytes belong to no array")
+    return message
+
+
+@cache
+def _name_of(dtype: np.dtype) -> str:
+    return dtype.name  # which NumPy works out afresh each time

@@ -1,0 +1,142 @@
+"""Writes that a full queue or a ratio may hold back.
+
+A shard holds nothing back: it refuses the write, and the client tries again when the counts look
+right. Behind a write that is held wait its sender's later writes to that shard, and nothing else.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from raybuffer.core.errors import Error, NotReady
+from raybuffer.core.ring.limit import Census, admits_write, total, why_write_waits
+from raybuffer.core.spec import Spec
+from raybuffer.service import protocol as p
+from raybuffer.service.client.client import Client
+from raybuffer.service.wait import Wait
+
+
+def is_limited(spec: Spec) -> bool:
+    """Whether readers and writers wait for each other."""
+    return spec.sampler.takes_rows or spec.limit.samples_per_insert is not None
+
+
+class _Attempt:
+    """One change to one shard."""
+
+    task: "asyncio.Task[None]"  # ends when it, and every write before it, is out of the way
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.result: asyncio.Future[Any] = loop.create_future()
+        self.tried = asyncio.Event()  # it has been applied, or is held
+
+
+class Admission:
+    def __init__(self, client: Client, spec: Spec, tally: Callable[[p.Tally], None]) -> None:
+        self._client, self._spec, self._tally = client, spec, tally
+        self._latest: dict[int, _Attempt] = {}  # for each shard
+        self._attempts: dict[asyncio.Future[Any], _Attempt] = {}  # by result, until they end
+        self.held: set[_Attempt] = set()
+
+    def submit(
+        self, shard: int, change: Any, timeout: float | None = None, leader: Any = None
+    ) -> asyncio.Future[Any]:
+        """`leader` is the result of the piece that this one is admitted with."""
+        attempt, previous = _Attempt(self._client.background.loop), self._latest.get(shard)
+        work = self._run(attempt, shard, change, previous, self._attempts.get(leader), timeout)
+        attempt.task = self._client.background.spawn(work)
+        self._latest[shard] = self._attempts[attempt.result] = attempt
+        return attempt.result
+
+    async def all_tried(self) -> None:
+        for shard, attempt in list(self._latest.items()):
+            while not attempt.tried.is_set() and not self._client.connections[shard].is_down:
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(attempt.tried.wait(), 1)
+
+    async def _run(
+        self,
+        attempt: _Attempt,
+        shard: int,
+        change: Any,
+        previous: _Attempt | None,
+        leader: _Attempt | None,
+        timeout: float | None,
+    ) -> None:
+        connection, wait, is_dropped = self._client.connections[shard], Wait(timeout), False
+        for earlier in filter(None, (previous, leader)):
+            await earlier.tried.wait()
+        try:
+            if isinstance(change, p.Append):
+                await self._follow(attempt, previous, leader, wait)
+                result = await self._append(attempt, shard, change, leader is not None, wait)
+            else:
+                result = await connection.ask(change)
+        except Error as error:
+            result, is_dropped = p.Failure.of(error), True
+            self._tally(p.Tally(rejected_writes=1))
+        if attempt in self.held:
+            self.held.remove(attempt)
+            self._tally(p.Tally(write_wait_seconds=time.monotonic() - wait.began))
+        attempt.result.set_result(result)
+        if previous is not None and not previous.task.done():
+            attempt.tried.set()
+            await previous.task
+        if is_dropped:
+            connection.ask(_gap(change))
+        del self._attempts[attempt.result]
+        attempt.tried.set()
+
+    async def _follow(
+        self, attempt: _Attempt, previous: _Attempt | None, leader: _Attempt | None, wait: Wait
+    ) -> None:
+        earlier = [each for each in (previous and previous.task, leader and leader.result) if each]
+        while earlier := [each for each in earlier if not each.done()]:
+            await asyncio.wait(earlier, timeout=self._hold(attempt, wait))
+        if leader is not None:
+            p.unwrap(leader.result.result())
+
+    async def _append(
+        self, attempt: _Attempt, shard: int, append: p.Append, has_credit: bool, wait: Wait
+    ) -> Any:
+        client, connection = self._client, self._client.connections[shard]
+        needs_no_counts = has_credit or self._spec.sampler.takes_rows
+        if needs_no_counts and not _is_refusal(result := await connection.ask(append)):
+            return result
+
+        def fits(whole: Census) -> bool:
+            return admits_write(self._spec, connection.reply.census, whole, len(append.flags))
+
+        while True:
+            if fits(await client.count()):
+                others = [each.census for each in client.connections if each is not connection]
+                elsewhere = total([Census(), *others])._replace(generator=0)
+                result = await connection.ask(msgspec.structs.replace(append, elsewhere=elsewhere))
+                if not _is_refusal(result):
+                    return result
+            await client.until(fits, self._hold(attempt, wait))
+
+    def _hold(self, attempt: _Attempt, wait: Wait) -> float:
+        """Gives how long to wait before looking again."""
+        seconds = wait.check(lambda: why_write_waits(self._spec, self._client.known()))
+        self.held.add(attempt)
+        attempt.tried.set()
+        return seconds
+
+
+def _is_refusal(result: Any) -> bool:
+    return isinstance(result, p.Failure) and result.kind == NotReady.__name__
+
+
+def _gap(append: p.Append) -> p.Append:
+    """Cuts the streams of rows that were dropped, since their next rows may be on their way."""
+    chunk = append.chunk()
+    gap = chunk.take(slice(0))
+    keys = np.unique(chunk.keys[chunk.lanes])
+    gap.cuts = keys if chunk.cuts is None else np.union1d(keys, chunk.cuts)
+    return p.Append.of(gap)

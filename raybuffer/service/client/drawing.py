@@ -1,0 +1,196 @@
+"""Drawing a block of samples from all the shards.
+
+The samples are first split by the counts last heard, and each shard is asked for its part and a few
+more. They are then split again, by the counts that came with those samples. So a block costs one
+round of messages, and its split is as fresh as its rows. Where draws must be repeatable, or no
+row may come twice in a batch, nothing is guessed: the first round only counts.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raybuffer.core.read.selection import Selection
+from raybuffer.core.read.splitting import Points, Split, distinct_sizes, fractions_of, shuffled
+from raybuffer.core.ring.limit import Census, lacking, total
+from raybuffer.core.spec import Rows, Spec, Uniform, View, device_of
+from raybuffer.service import protocol as p
+from raybuffer.service.client.block import Block, Pool
+from raybuffer.service.client.client import Client
+from raybuffer.service.client.news import News
+
+BLOCK_BYTES = 8 << 20  # of rows that are sent for one block, unless one batch is larger
+
+
+class Read(NamedTuple):
+    spec: Spec
+    view: View
+    n: int
+    batches: int = 1  # at most
+    slots: bool = False
+    is_repeatable: bool = True  # whether the shards' state alone decides what it draws
+    may_map: bool = False
+    device: Any = None  # the reader's, if the rows are on one
+    spares: int = 0  # for mapped samples that are evicted before they are copied
+    loan: tuple[int, int] | None = None  # the reader, and the samples that it has yet to use
+
+
+def needs_no_shard(spec: Spec) -> bool:
+    """Whether a reader can draw alone. A seed or a ratio needs the shard's generator or balance."""
+    is_plain = (spec.view, spec.sampler) == (Rows(), Uniform()) and not device_of(spec.storage)
+    return is_plain and spec.seed is None and spec.limit.samples_per_insert is None
+
+
+class Drawing:
+    def __init__(self, client: Client, news: News) -> None:
+        self._client, self._news = client, news
+
+    async def count(self, read: Read) -> list[Census]:
+        return self._censuses(await self._ask(read, self._sizes_of([0] * self._client.shards)))
+
+    async def draw(self, read: Read, batches: int) -> Block | Census:
+        """Gives the counts, if they are too low."""
+        while (outcome := await self._try(read, batches)) is None:
+            pass
+        return outcome
+
+    def draw_mapped(self, read: Read) -> Block | None:
+        """For any thread: the same without a message, where all is mapped and no shard decides."""
+        client, n = self._client, read.n
+        if (mappings := self.plain_mappings()) is None:
+            return None
+        if any(map(self._news.is_new, client.connections)):
+            client.background.soon(self._news.claim, *client.connections)
+            return None
+        extents: list[Any] = [mapping.extent() for mapping in mappings]
+        held = sum(size for _, _, size in extents) if all(extents) else 0
+        if held < max(mappings[0].spec.limit.min_size, 1):
+            return None
+        batches, fractions = self.most_batches(read), np.array([e[2] for e in extents]) / held
+        split = Points(client.rng, batches * n, client.shards).split(fractions)
+        pools = []
+        for mapping, (position, first_id, size), used, places in zip(
+            mappings, extents, *split, strict=True
+        ):
+            if used:
+                ahead = (client.rng.random(used + read.spares * size // held) * size).astype(
+                    np.int64
+                )
+                rows = ((ahead + position) % mapping.slots).astype(np.int32)[:, None]
+                pools.append(
+                    Pool(mapping.source, Selection(ahead + first_id, rows, 1 / held), mapping)
+                )
+                pools[-1].used, pools[-1].places = used, places
+        return Block(pools, read.spec, read.view, n, batches)
+
+    def plain_mappings(self) -> list[Any] | None:
+        """Every shard's, if a reader can draw from them alone."""
+        mappings = [self._client.mappings.get(index) for index in range(self._client.shards)]
+        for each in mappings:
+            if each is None or each.source.layout.outside or each.is_abandoned():
+                return None
+            if each.source.layout is not mappings[0].source.layout:  # type: ignore[union-attr]
+                return None
+        return mappings if needs_no_shard(mappings[0].spec) else None  # type: ignore[union-attr]
+
+    def most_batches(self, read: Read) -> int:
+        client, row_bytes = self._client, 16
+        for each in client.connections if read.batches > 1 else ():
+            if not (read.may_map and client.mappings.get(each.index, read.device)):
+                row_bytes = max(row_bytes, each.reply.row_bytes)
+        return max(min(read.batches, BLOCK_BYTES // (row_bytes * read.n * read.view.steps)), 1)
+
+    def generator(self, read: Read, whole: Census) -> np.random.Generator:
+        """Seeded by the shards' own state, so that a read is the same whoever plans it."""
+        if not read.is_repeatable or self._client.shards == 1:
+            return self._client.rng
+        return np.random.default_rng([whole.generator, whole.size, whole.made])
+
+    async def _try(self, read: Read, batches: int) -> Block | Census | None:
+        """None if a shard no longer had what it was counted to have."""
+        client, spec, n = self._client, read.spec, read.n
+        known = [each.census for each in client.connections]
+        points, guess = None, [0] * client.shards
+        if self._may_guess(read) and not lacking(spec, total(known), n):
+            points = Points(client.rng, batches * n, client.shards)
+            guess = points.split(fractions_of(known)).sizes
+        pools: list[list[Pool]] = [[] for _ in guess]
+        drawn = await self._ask(read, self._sizes_of(guess), pools)
+        censuses = self._censuses(drawn)
+        if lacking(spec, whole := total(censuses), n):
+            return whole
+
+        fractions, rng = fractions_of(censuses), self.generator(read, whole)
+        if spec.sampler.is_distinct:
+            sizes = distinct_sizes(rng, censuses, n, batches)
+            split, missing = shuffled(rng, sizes), dict(enumerate(sizes.T.tolist()))
+        else:
+            split = (points or Points(rng, batches * n, client.shards)).split(fractions)
+            missing = self._sizes_of(_shortfalls(split, pools))
+        if missing := {index: sizes for index, sizes in missing.items() if any(sizes)}:
+            await self._ask(read, missing, pools)
+            if any(_shortfalls(split, pools)):
+                return None
+        if read.may_map:
+            await client.mappings.follow({i: each.token for i, each in drawn.items()}, read.device)
+        return Block(_arranged(pools, split, fractions), spec, read.view, n, batches)
+
+    async def _ask(
+        self, read: Read, sizes: dict[int, list[int]], pools: Any = None
+    ) -> dict[int, p.Drawn]:
+        """Adds what is drawn to each shard's pools."""
+        client, requests = self._client, {}
+        view = None if read.view == read.spec.view else vars(read.view)
+        mappings = {i: client.mappings.get(i, read.device) if read.may_map else None for i in sizes}
+        for index, mapping in mappings.items():
+            spares = math.ceil(read.spares / client.shards) if mapping else 0
+            if client.shards > 1 and self._may_guess(read):
+                spares += sum(sizes[index]) // 16  # for counts that have moved
+            requests[index] = p.Draw(
+                sizes[index], spares, view, mapping.token if mapping else None, read.slots
+            )
+        drawn = await client.ask_each(requests)
+        await self._news.catch_up(client.connections)
+        for index, each in drawn.items():
+            if each.samples is not None:
+                pools[index].append(Pool.of(each.samples, mappings[index], each.arena_bytes))
+        return drawn
+
+    def _may_guess(self, read: Read) -> bool:
+        """A wrong guess moves the shards' generators. With one shard, a guess is seldom wrong."""
+        is_free = not read.is_repeatable or (self._client.shards == 1 and read.spec.seed is None)
+        return is_free and not read.spec.sampler.is_distinct
+
+    def _sizes_of(self, sizes: list[int]) -> dict[int, list[int]]:
+        return {index: [size] for index, size in enumerate(sizes)}
+
+    def _censuses(self, drawn: dict[int, p.Drawn]) -> list[Census]:
+        connections = self._client.connections
+        return [drawn[c.index].census if c.index in drawn else c.balance for c in connections]
+
+
+def _shortfalls(split: Split, pools: list[list[Pool]]) -> list[int]:
+    had = (sum(pool.used for pool in own) for own in pools)
+    return [max(size - have, 0) for size, have in zip(split.sizes, had, strict=True)]
+
+
+def _arranged(pools: list[list[Pool]], split: Split, fractions: np.ndarray) -> list[Pool]:
+    """Gives each pool its places, and each sample its chance among those of all the shards."""
+    arranged = []
+    for own, size, places, fraction in zip(pools, *split, fractions.tolist(), strict=True):
+        start = 0
+        for pool in own if size else ():
+            pool.used = min(pool.used, size - start)
+            if places is not None:
+                pool.places = places[start : start + pool.used]
+                chances = pool.selection.probabilities * fraction
+                pool.selection = pool.selection._replace(probabilities=chances)
+            arranged.append(pool)
+            start += pool.used
+    chances = [pool.selection.probabilities for pool in arranged]
+    if not all(type(each) is float and math.isclose(each, chances[0]) for each in chances):
+        for pool, each in zip(arranged, chances, strict=True):
+            every = np.broadcast_to(each, pool.selection.ids.shape)
+            pool.selection = pool.selection._replace(probabilities=every)
+    return arranged

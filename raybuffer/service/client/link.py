@@ -1,0 +1,34 @@
+"""All that a client needs from Ray. A simulation offers the same without it."""
+
+from typing import Any, Protocol
+
+from raybuffer.service.carriers import Carrier
+from raybuffer.service.shared_memory import Whereabouts
+
+
+class Link(Protocol):
+    service: str  # its token
+    shards: int
+
+    def check(self) -> None:
+        """Raises Closed if this process can no longer use the cluster."""
+
+    def is_up(self, shard: int) -> bool:
+        """False while the shard is known to be restarting. It makes no call."""
+
+    async def connect(self, shard: int) -> Carrier:
+        """Waits for the shard's process. Raises Closed if there will never be one."""
+
+    async def whereabouts(self, shard: int, gpu: str | None) -> Whereabouts | str | None: ...
+
+    def run(self, shard: int, job: bytes) -> Any:
+        """Has a shard lead a pickled `Job`, again after a crash if need be. Gives a ref."""
+
+    def put(self, value: Any) -> Any:
+        """Gives a ref."""
+
+    def silence(self, ref: Any) -> None:
+        """Keeps Ray from reporting the ref's error if the ref is dropped unread."""
+
+    def ready(self, refs: list[Any]) -> list[Any]:
+        """Those of the refs that have their value or their error."""

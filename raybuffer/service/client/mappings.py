@@ -1,0 +1,65 @@
+"""The shards' memory that this process has mapped."""
+
+import asyncio
+import contextlib
+import os
+from typing import Any
+
+from raybuffer.service import notices
+from raybuffer.service.client.connection import Connection
+from raybuffer.service.client.link import Link
+from raybuffer.service.protocol import Token, Unmapped
+from raybuffer.service.shared_memory import Mapping, Whereabouts, why_unreachable
+
+_ANSWER_SECONDS = 2
+
+
+def may_map() -> bool:
+    return os.environ.get("RAYBUFFER_SHARED_MEMORY") != "0"
+
+
+class Mappings:
+    """By shard, and by the reader's device where the rows are on a GPU."""
+
+    def __init__(self, link: Link, connections: list[Connection]) -> None:
+        self._link, self._connections = link, connections
+        self._mapped: dict[tuple[int, Any], Mapping] = {}
+        self._tried: dict[tuple[int, Any], Token] = {}
+
+    def get(self, shard: int, device: Any = None) -> Mapping | None:
+        """For any thread."""
+        return self._mapped.get((shard, device))
+
+    async def follow(self, tokens: dict[int, Token | None], device: Any) -> None:
+        """Maps the memory that these tokens name, or says once why it cannot."""
+        new = {i: t for i, t in tokens.items() if t and self._tried.get((i, device)) != t}
+        if new:
+            await asyncio.gather(*(self._map(index, token, device) for index, token in new.items()))
+
+    def drop_abandoned(self) -> None:
+        for key in [key for key, mapping in self._mapped.items() if mapping.is_abandoned()]:
+            del self._mapped[key]
+            self._tried.pop(key, None)
+
+    def clear(self) -> None:
+        self._mapped, self._tried = {}, {}
+
+    async def _map(self, shard: int, token: Token, device: Any) -> None:
+        key, gpu = (shard, device), None
+        self._mapped.pop(key, None)
+        if device is not None:
+            from raybuffer.service import cuda_ipc
+
+            gpu = cuda_ipc.identity(device)
+        with contextlib.suppress(asyncio.TimeoutError, FileNotFoundError):  # it will be tried again
+            where = await asyncio.wait_for(self._link.whereabouts(shard, gpu), _ANSWER_SECONDS)
+            if isinstance(where, Whereabouts):
+                try:
+                    self._mapped[key] = Mapping(where, device)
+                except OSError as error:
+                    where = why_unreachable(where, error)
+            if isinstance(where, str):
+                notices.say_once(self._link.service, notices.no_shared_memory(where))
+                self._connections[shard].ask(Unmapped(where))
+            if where is not None:
+                self._tried[key] = token

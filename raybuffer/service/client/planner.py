@@ -1,0 +1,170 @@
+"""When a read may go ahead, and what it costs. `sample` and `batches()` both read through here."""
+
+import time
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from raybuffer.core.errors import DataLost
+from raybuffer.core.read.splitting import distinct_sizes, shuffled
+from raybuffer.core.ring.limit import Census, batches_allowed, lacking, total, why_read_waits
+from raybuffer.service import protocol as p
+from raybuffer.service.client.admission import is_limited
+from raybuffer.service.client.block import Block, Pool
+from raybuffer.service.client.client import Client
+from raybuffer.service.client.drawing import Drawing, Read
+from raybuffer.service.client.news import News
+from raybuffer.service.client.sender import Sender
+from raybuffer.service.wait import Wait
+
+# A block, or the counts that stood in its way.
+Outcome = Block | Census
+
+
+class Planner:
+    def __init__(self, client: Client, sender: Sender, news: News) -> None:
+        self._client, self._sender, self._news = client, sender, news
+        self.drawing = Drawing(client, news)
+
+    async def insist(self, attempt: Any, read: Read, wait: Wait) -> Block:
+        """Repeats an attempt until it gives a block."""
+        client = self._client
+        while True:
+            task = client.background.spawn(attempt(read))
+            try:
+                outcome = await client.answered(task, wait)
+            except BaseException:
+                task.add_done_callback(partial(self.undo_attempt, read))
+                raise
+            if isinstance(outcome, Block):
+                return outcome
+            await self.wait(read, outcome, wait.check(partial(why_waiting, read, outcome)))
+
+    async def attempt(self, read: Read) -> Outcome:
+        """The whole read, if it can go ahead now."""
+        if not is_limited(read.spec):
+            await self._sender.pass_held()
+            outcome = await self.draw(read)
+            if isinstance(outcome, Block):
+                self._sender.tally(p.Tally(outcome.unused))
+            return outcome
+        paid = await self.claim(read)
+        if isinstance(paid, Census) or read.spec.sampler.takes_rows:
+            return paid
+        outcome = Census()
+        try:
+            outcome = await self.drawing.draw(read, paid.batches)
+        finally:
+            if not isinstance(outcome, Block):
+                self.refund(paid.unused, read.loan)
+        return outcome
+
+    async def draw(self, read: Read) -> Outcome:
+        """It spends no credit, and is not counted."""
+        return await self.drawing.draw(read, self.drawing.most_batches(read))
+
+    async def claim(self, read: Read) -> Outcome:
+        """Takes a queue's rows, or a ratio's credit. The second is a block without samples."""
+        client = self._client
+        await self._sender.pass_held()
+        async with client.turn():
+            outcome = await (self._take if read.spec.sampler.takes_rows else self._pay)(read)
+            # Writers make way for a reader that lacks rows, even for one that only polls.
+            if isinstance(outcome, Census) and (short := lacking(read.spec, outcome, read.n)):
+                await client.ask_first(p.Want(outcome.drawable + short))
+            elif isinstance(outcome, Block) and client.known().wanted:
+                client.first_up().ask(p.Want(0))
+        return outcome
+
+    async def wait(self, read: Read, seen: Census, seconds: float) -> None:
+        """Until the read may be able to go ahead. It takes nothing, and so can be abandoned."""
+        client, spec, began = self._client, read.spec, time.monotonic()
+        wanted = client.known().wanted
+
+        def may_be_ready(now: Census) -> bool:
+            if now.wanted < wanted or any(map(self._news.is_new, client.connections)):
+                return True
+            if read.view != spec.view:  # whose samples the counts do not show
+                return (now.size, now.made, now.drawn) != (seen.size, seen.made, seen.drawn)
+            return batches_allowed(spec, self._with_leftovers(now), read.n, 1) > 0
+
+        await client.until(may_be_ready, seconds)
+        self._sender.tally(p.Tally(read_wait_seconds=time.monotonic() - began))
+
+    def undo_attempt(self, read: Read, task: Any) -> None:
+        if (block := self.salvage(task)) is not None:
+            self.undo(read, block)
+
+    def salvage(self, task: Any) -> Block | None:
+        """For a finished attempt that no caller waits for. Its news is left to the next call."""
+        outcome = None if task.cancelled() else task.exception() or task.result()
+        if isinstance(outcome, DataLost):
+            self._news.untold.append(str(outcome))
+        return outcome if isinstance(outcome, Block) else None
+
+    def undo(self, read: Read, block: Block) -> None:
+        """Gives back what no caller has had of a block."""
+        if read.spec.sampler.takes_rows:
+            self._client.leftovers[:0] = block.unused_pools()
+        elif block.unused:
+            self.refund(block.unused, None)
+
+    def refund(self, samples: int, loan: tuple[int, int] | None) -> None:
+        self._sender.flush()
+        self._client.bookkeeper().ask(p.Tally(-samples, loan=loan))
+
+    async def _pay(self, read: Read) -> Outcome:
+        client, whole = self._client, total(await self.drawing.count(read))
+        batches = batches_allowed(read.spec, whole, read.n, self.drawing.most_batches(read))
+        if not batches:
+            return whole
+        loan = read.loan and (read.loan[0], read.loan[1] + batches * read.n)
+        await client.ask_each({client.bookkeeper().index: p.Tally(batches * read.n, loan=loan)})
+        return Block([], read.spec, read.view, read.n, batches)
+
+    async def _take(self, read: Read) -> Outcome:
+        """What is taken joins the leftovers at once, so that no failure here loses a row."""
+        client, spec, n = self._client, read.spec, read.n
+        while True:
+            censuses = await self.drawing.count(read)
+            whole = self._with_leftovers(total(censuses))
+            most = self.drawing.most_batches(read) if client.shards == 1 else 1
+            if not (batches := batches_allowed(spec, whole, n, most)):
+                return whole
+            rng = self.drawing.generator(read, whole)
+            if (missing := batches * n - self._left()) > 0:
+                sizes = distinct_sizes(rng, censuses, missing, 1)[0].tolist()
+                asked = zip(client.connections, sizes, strict=True)
+                takes = [each.ask(p.Take(size, read.slots)) for each, size in asked if size]
+                results = [await take for take in takes]
+                client.leftovers += [Pool.of(r) for r in results if isinstance(r, p.Samples)]
+                for result in results:
+                    p.unwrap(result)
+            if self._left() >= batches * n:  # or this reader's turn ran out, and another came
+                pools = self._oldest_leftovers(batches * n)
+                mixer = rng if client.shards > 1 else None
+                split = shuffled(mixer, np.array([[pool.used for pool in pools]]))
+                for pool, places in zip(pools, split.places, strict=True):
+                    pool.places = places
+                return Block(pools, spec, read.view, n, batches)
+
+    def _left(self) -> int:
+        return sum(pool.used for pool in self._client.leftovers)
+
+    def _with_leftovers(self, whole: Census) -> Census:
+        return whole._replace(asked=whole.drawable + self._left())
+
+    def _oldest_leftovers(self, samples: int) -> list[Pool]:
+        leftovers, pools = self._client.leftovers, []
+        while samples:
+            source, selection = leftovers[0].source, leftovers[0].selection
+            rest = Pool(source, selection.take(slice(samples, None)))
+            leftovers[:1] = [rest] if rest.used else []
+            pools.append(Pool(source, selection.take(slice(samples))))
+            samples -= pools[-1].used
+        return pools
+
+
+def why_waiting(read: Read, seen: Census) -> str:
+    return why_read_waits(read.spec, read.view, seen, read.n)

@@ -1,0 +1,56 @@
+"""The values of refs.
+
+Each is plain arrays on the way, and becomes a Batch or a tensor while Ray unpickles it. That is how
+a handle gives real ObjectRefs of torch values from shards that never import torch.
+"""
+
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from raybuffer.core.memory.storage import Source
+from raybuffer.core.read.requests import Delivery
+from raybuffer.core.read.selection import Part
+from raybuffer.core.rows.layout import layout_from
+from raybuffer.core.spec import View
+from raybuffer.service.protocol import Samples
+
+_SMALL_BYTES = 1 << 17
+
+
+class Arriving:
+    """Unpickles as `function(*arguments)`."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> Any:
+        return self._call
+
+
+def batch(view: View, parts: list[Samples], delivery: Delivery, evicted: int = 0) -> Arriving:
+    """A small one is pickled here, which is quicker. Ray spares a large one a copy."""
+    value = Arriving(_open_batch, view, parts, delivery, evicted)
+    nbytes = sum(array.nbytes for part in parts for array in part.rows or ())
+    return Arriving(pickle.loads, pickle.dumps(value, 5)) if nbytes < _SMALL_BYTES else value
+
+
+def ids(array: np.ndarray) -> Arriving:
+    return Arriving(_open_ids, array)
+
+
+def _open_batch(view: View, parts: list[Any], delivery: Delivery, evicted: int) -> Any:
+    from raybuffer.core.read.assembling import deliver
+
+    if delivery.finish is not None:
+        delivery = delivery._replace(finish=pickle.loads(delivery.finish))
+    opened = [Part(Source(layout_from(s.layout), *s.rows), s.selection(), s.places) for s in parts]
+    return deliver(view, opened, delivery, evicted)
+
+
+def _open_ids(array: np.ndarray) -> Any:
+    import torch
+
+    return torch.from_numpy(array.copy())  # Ray's own copy is shared with every other reader

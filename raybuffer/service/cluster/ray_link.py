@@ -1,0 +1,157 @@
+"""How a client reaches shards that are Ray actors: by a socket, or else by Ray calls."""
+
+import asyncio
+import contextlib
+import os
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError, RayTaskError
+
+from raybuffer.core.errors import Closed, Error
+from raybuffer.service import notices
+from raybuffer.service.carriers import Carrier, frames
+from raybuffer.service.carriers.sockets import Door, SocketCarrier
+from raybuffer.service.protocol import SHUT_DOWN, Call, Reply, Unreachable
+from raybuffer.service.recipe import Recipe, find_actor, is_through_client, is_up
+from raybuffer.service.shared_memory import Whereabouts
+from raybuffer.service.wait import Wait
+
+FORKED = (
+    "This process was forked from one that was connected to Ray, which does not survive a fork. "
+    'Start it with the "spawn" method, or make it a Ray task.'
+)
+_RAY_ENDED = "Ray was shut down in this process, so this handle can no longer reach its buffer."
+_TRIES = 2  # at a door that a living shard still gives, before it is taken to be blocked
+
+_forks = {"is_from_ray": False}
+
+
+def check_process() -> None:
+    """Before any use of Ray, which would start a new cluster by itself, or hang."""
+    if _forks["is_from_ray"]:
+        raise Closed(FORKED)
+    if not ray.is_initialized():
+        raise Closed(_RAY_ENDED)
+
+
+def plain(error: BaseException) -> BaseException:
+    """A shard's error without Ray's wrapping, which would bury the message under a traceback."""
+    if isinstance(error, RayTaskError) and isinstance(error.cause, Error):
+        return error.cause
+    return Closed(SHUT_DOWN) if isinstance(error, RayActorError) else error
+
+
+def result_of(ref: Any, hint: str = "It may be starting, busy or down.") -> Any:
+    """As `ray.get`, but with plain errors, and saying so if the shard is slow to answer."""
+    wait, why = Wait(None), lambda: f"A shard has not answered. {hint}"
+    while True:
+        try:
+            return ray.get(ref, timeout=wait.check(why))
+        except (RayTaskError, RayActorError) as error:
+            raise plain(error) from None
+        except ray.exceptions.GetTimeoutError:
+            continue
+
+
+class RayLink:
+    """Actors that are not given are found by name. A shard gives the carrier to itself."""
+
+    def __init__(
+        self, recipe: Recipe, actors: dict[int, Any], own: tuple[int, Carrier] | None = None
+    ) -> None:
+        self.service, self.shards = recipe.token, recipe.shards
+        self._recipe, self._actors, self._own = recipe, actors, dict([own] if own else [])
+        self._doors: dict[int, Door] = {}
+        self._blocked: set[Door] = set()
+
+    def check(self) -> None:
+        check_process()
+
+    def is_up(self, shard: int) -> bool:
+        return shard not in self._actors or not ray.is_initialized() or is_up(self._actors[shard])
+
+    async def connect(self, shard: int) -> Carrier:
+        if shard in self._own:
+            return self._own[shard]
+        if os.environ.get("RAYBUFFER_SOCKETS") == "0":
+            return RayCalls(self, shard)
+        if not isinstance(opened := await self._open_socket(shard), str):
+            return opened
+        notices.say_once(self.service, notices.no_sockets(opened))
+        return RayCalls(self, shard)
+
+    async def whereabouts(self, shard: int, gpu: str | None) -> Whereabouts | str | None:
+        return await self.call(shard, "whereabouts", gpu)
+
+    def run(self, shard: int, job: bytes) -> Any:
+        return self._actors[shard].run.remote(job)
+
+    def put(self, value: Any) -> Any:
+        return ray.put(value)
+
+    def silence(self, ref: Any) -> None:
+        if ray.is_initialized():
+            ref.future()
+
+    def ready(self, refs: list[Any]) -> list[Any]:
+        if not ray.is_initialized():
+            return refs
+        return ray.wait(refs, num_returns=len(refs), timeout=0, fetch_local=False)[0]
+
+    async def call(self, shard: int, method: str, *arguments: Any) -> Any:
+        """Ray repeats it after a crash, so it fails only if the shard has gone for good."""
+        actor = self._actor(shard)
+        try:
+            return await asyncio.wrap_future(getattr(actor, method).remote(*arguments).future())
+        except RayActorError:
+            raise Closed(SHUT_DOWN) from None
+        except Exception as error:
+            raise Closed(f"Ray can no longer call shard {shard}: {error}") from None
+
+    async def _open_socket(self, shard: int) -> Carrier | str:
+        """Text says why it cannot. A restart changes the door, so a failure first asks again."""
+        if is_through_client(self._actor(shard)):
+            return "this process reaches the cluster through Ray Client. Run it on the cluster"
+        door: Any = self._doors.get(shard) or await self.call(shard, "door")
+        tries = 0
+        while isinstance(door, Door):
+            self._doors[shard] = door
+            with contextlib.suppress(Unreachable):
+                if door not in self._blocked:
+                    return await SocketCarrier.open(door)
+            door = await self.call(shard, "door")
+            if (tries := tries + 1 if door == self._doors[shard] else 0) == _TRIES:
+                self._blocked.add(door)
+                return (
+                    f"this process cannot connect to a shard at {door.host}. Open the ports that "
+                    f"RAYBUFFER_PORTS names on the shards' nodes"
+                )
+        return door
+
+    def _actor(self, shard: int) -> Any:
+        self.check()
+        if shard not in self._actors:
+            try:
+                self._actors[shard] = find_actor(self._recipe.shard_name(shard))
+            except ValueError:
+                raise Closed(SHUT_DOWN) from None
+        return self._actors[shard]
+
+
+class RayCalls:
+    is_open = True
+
+    def __init__(self, link: RayLink, shard: int) -> None:
+        self._link, self._shard = link, shard
+
+    async def exchange(self, call: Call) -> Reply:
+        reply = await self._link.call(self._shard, "carry", frames.to_bytes(call))
+        return frames.from_bytes(reply, Reply)
+
+    def close(self) -> None:
+        self.is_open = False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _forks.update(is_from_ray=ray.is_initialized()))

@@ -1,0 +1,134 @@
+"""A shard's process: the shard, and a client of all the shards for the reads that it leads."""
+
+import asyncio
+import logging
+import pickle
+from collections.abc import Collection
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from raybuffer.core.errors import Closed, Error
+from raybuffer.core.ring.limit import balance, slack_of
+from raybuffer.core.spec import device_of
+from raybuffer.service import protocol as p
+from raybuffer.service.client.background import Background
+from raybuffer.service.client.client import Client
+from raybuffer.service.client.leading import Job, Leading, declare
+from raybuffer.service.client.link import Link
+from raybuffer.service.client.news import News
+from raybuffer.service.recipe import Recipe
+from raybuffer.service.shard.durable import Durable
+from raybuffer.service.shard.promises import Promises
+from raybuffer.service.shard.shard import Shard
+from raybuffer.service.shared_memory import Whereabouts
+from raybuffer.service.wait import Wait
+
+logger = logging.getLogger("raybuffer")
+
+CHORES_SECONDS = 0.5
+_REOPEN_SECONDS = 1
+
+
+class Host:
+    """It is made in the event loop that it then runs in."""
+
+    def __init__(self, recipe: Recipe, index: int, keeper: Any, link: Link, node: str) -> None:
+        self.recipe, self.index, self.keeper, self.node = recipe, index, keeper, node
+        self.shard: Shard | None = None
+        self.obstacle: Error | None = None  # why there is no shard
+        self.connected: Collection[int] = ()  # the clients whose sockets are open
+        self._background = Background(asyncio.get_event_loop())
+        self._client, self._promises = Client(link, self._background, index), Promises()
+        self._news_of = lru_cache(4096)(News)
+        is_restart = recipe.noted(index, "restarts") is not None
+        self._open()
+        self._tasks = [self._background.spawn(self._live(is_restart))]
+
+    async def answer(self, call: p.Call) -> p.Reply:
+        if self._client.ended is not None:
+            return p.Reply([p.Failure.of(Closed(p.SHUT_DOWN))] * len(call.requests))
+        if self.shard is None:
+            return p.Reply([], obstacle=p.Failure.of(self.obstacle or Error()).text)
+        return await self.shard.answer(call)
+
+    async def run(self, pickled: bytes) -> Any:
+        """The job comes by a Ray call, never by a socket."""
+        job = Job(*pickle.loads(pickled))
+        self._client.check()
+        promised = job.promise and await self._promises.value(job.promise)
+        spec = self.recipe.spec if self.shard is None else self.shard.ring.spec
+        leading = Leading(self._client, self._news_of(*job.handle), spec, promised)
+        if job.verb != "save":
+            return await getattr(leading, job.verb)(*job.arguments)
+        await leading.written()  # which waits for every shard, and tells of any loss
+        return await self._saving.save(Path(*job.arguments))
+
+    async def whereabouts(self, gpu: str | None) -> Whereabouts | str | None:
+        return None if self.shard is None else self.shard.whereabouts(gpu)
+
+    async def begin(self) -> None:
+        """Called once all the shards exist."""
+        if self.index == 0 and self.recipe.checkpoints is not None:
+            saving = self._saving.save_periodically(self.recipe.checkpoints)
+            self._tasks.append(self._background.spawn(saving))
+
+    async def close(self) -> None:
+        """Fails every waiting call, and frees the memory even if readers still map it."""
+        shard, self.shard = self.shard, None
+        self._client.end(p.SHUT_DOWN)
+        self._promises.close()
+        for task in self._tasks:
+            task.cancel()
+        if shard is not None:
+            shard.changed.notify()
+            shard.durable.erase()
+        self.keeper.dismiss()
+        await asyncio.sleep(0.05)  # for the replies to leave
+
+    def export(self, figures: dict[str, float]) -> None:
+        """Hears the shard's figures twice a second."""
+
+    def _open(self) -> None:
+        try:
+            if device := device_of(self.recipe.spec.storage):
+                from raybuffer.core.tensors import usable_device
+
+                usable_device(device)
+            durable = Durable(self.recipe, self.index, self.keeper)
+            self.shard, self.obstacle = Shard(durable, self._promises, self.node), None
+        except Error as error:  # raised from the constructor, it would end the actor for good
+            self.obstacle = error
+
+    async def _live(self, is_restart: bool) -> None:
+        wait = Wait(None)
+        while self.shard is None:
+            wait.check(lambda: f"Shard {self.index} cannot open its rows: {self.obstacle}")
+            await asyncio.sleep(_REOPEN_SECONDS)
+            if is_restart:  # a first start that fails is reported by `serve`
+                self._open()
+        if is_restart:
+            await self.begin()
+        if self.shard.durable.has_just_lost:
+            self._tasks.append(self._background.spawn(self._rejoin(self.shard)))
+        while True:
+            self.export(self.shard.do_chores(self.connected))
+            await asyncio.sleep(CHORES_SECONDS)
+
+    async def _rejoin(self, shard: Shard) -> None:
+        """After a loss its part of a ratio's balance is an old one, which could stall a side."""
+        limit = (await declare(self._client, None, self.recipe.spec.storage)).limit
+        if limit.samples_per_insert is not None:
+            whole = await self._client.count()
+            now, slack = balance(limit, whole), slack_of(limit)
+            least = min(-slack, limit.samples_per_insert * (whole.made - limit.min_size))
+            shard.apply(p.Rebalance(round(now - min(max(now, least), slack))))
+
+    @cached_property
+    def _saving(self) -> Any:
+        from raybuffer.service.shard.saving import Saving  # late, so that a restart is quicker
+
+        async def ask_all(request: p.Snapshot) -> list[p.Written]:
+            return list((await self._client.ask_all(request, is_patient=True)).values())
+
+        return Saving(self.recipe, ask_all)

@@ -1,0 +1,366 @@
+"""What clients and shards say to each other. All of it is plain data, whatever carries it.
+
+A client has one `Call` under way to a shard at a time, and repeats it until it has the `Reply`.
+The shard answers the call's requests in order. A *change* is applied once: its result is kept as a
+*receipt*, which answers a repeat. A *question* is simply answered again. A *vigil* may take long,
+so it travels alone, beside the ordered calls.
+"""
+
+import dataclasses
+import json
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from typing_extensions import Self
+
+from raybuffer.core import errors
+from raybuffer.core.read.selection import Selection
+from raybuffer.core.ring.limit import Census
+from raybuffer.core.rows.chunk import Chunk, Packed
+from raybuffer.core.rows.layout import layout_from
+from raybuffer.core.spec import Spec, spec_from_json, spec_to_json
+from raybuffer.core.stats import ShardStats
+
+Array = np.ndarray
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+Signed = Annotated[int, msgspec.Meta(gt=-(2**62), lt=2**62)]
+Seconds = Annotated[float, msgspec.Meta(ge=0)]
+Token = tuple[int, int]  # names a shard's memory
+PromiseKey = tuple[int, int]  # a client, and a number of its choosing
+
+SHUT_DOWN = "The buffer was shut down."
+RENEW_SECONDS = 2
+LEASE_SECONDS = 10
+
+
+class Unreachable(Exception):
+    """A call got no reply. It may have been applied, and must be repeated."""
+
+
+class Message(msgspec.Struct, tag=True, array_like=True, eq=False):
+    pass
+
+
+# Results
+
+
+class Failure(Message):
+    kind: str
+    text: str
+
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        return cls(type(error).__name__, str(error).encode(errors="backslashreplace").decode())
+
+    def error(self) -> errors.Error:
+        kind = getattr(errors, self.kind, None)
+        if isinstance(kind, type) and issubclass(kind, errors.Error):
+            return kind(self.text)
+        return errors.Error(f"{self.kind}: {self.text}")
+
+
+class Stored(Message):
+    first_id: int
+    was_cut: bool = False  # the client's lease had lapsed, so these rows follow no earlier ones
+
+
+class Ids(Message):
+    ids: Array
+
+
+class Samples(Message):
+    """A `Selection`, and a copy of its rows unless the reader maps them."""
+
+    layout: str
+    columns: tuple[Array, Array, Array, Array | None, Array | None]
+    sums: tuple[Array, ...]
+    steps: Array | None
+    slots: Array | None
+    rows: tuple[Array, Array, Array] | None
+    places: Array | None = None  # where each goes in its batch; None is in order
+
+    @classmethod
+    def of(cls, layout: str, chosen: Selection, rows: Packed | None, places: Any = None) -> Self:
+        chances = np.asarray(chosen.probabilities)
+        columns = chosen.ids, chosen.rows, chances, chosen.lasts, chosen.discounts
+        return cls(layout, columns, chosen.sums, chosen.steps, chosen.slots, rows, places)
+
+    def selection(self) -> Selection:
+        ids, rows, chances, lasts, discounts = self.columns
+        chances = chances if chances.ndim else chances.item()
+        return Selection(ids, rows, chances, lasts, discounts, self.sums, self.steps, self.slots)
+
+
+class Drawn(Message):
+    census: Census  # from before the draw
+    samples: Samples | None = None
+    token: Token | None = None
+    arena_bytes: int = 0
+
+
+class Found(Message):
+    samples: Samples | None
+    answered: Array  # for each key, whether it has a sample
+    evicted: int
+
+
+class Dealt(Message):
+    """A batch that a client took from a queue, on its way to its ref."""
+
+    parts: list[Samples]
+
+
+class Figures(Message):
+    figures: dict[str, int | float]
+    shard: ShardStats
+
+
+class Written(Message):
+    """One shard's part of a checkpoint."""
+
+    spec: str
+    entry: dict[str, Any]
+
+
+Result = None | int | str | Failure | Stored | Ids | Samples | Drawn | Found | Figures | Written
+
+
+# Changes
+
+
+class Change(Message):
+    pass
+
+
+class Declare(Change):
+    """Offers a schema, which the shard takes if it has none. Gives its spec."""
+
+    layout: str
+
+
+class Append(Change):
+    """Gives `Stored`, or fails with NotReady and no effect while a limit holds writers back.
+
+    `elsewhere` is the sum of the other shards' counts. Without it a ratio is not checked, and a
+    queue does not overshoot.
+    """
+
+    layout: str
+    rows: tuple[Array, Array, Array]
+    flags: Array
+    keys: Array
+    lanes: Array
+    priorities: Array | None
+    cuts: Array | None
+    elsewhere: Census | None = None
+
+    @classmethod
+    def of(cls, chunk: Chunk) -> Self:
+        labels = chunk.flags, chunk.keys, chunk.lanes, chunk.priorities, chunk.cuts
+        return cls(chunk.layout.text, chunk.rows, *labels)
+
+    def chunk(self) -> Chunk:
+        labels = self.flags, self.keys, self.lanes, self.priorities, self.cuts
+        return Chunk(layout_from(self.layout), Packed(*self.rows), *labels)
+
+
+class Prioritize(Change):
+    """Several updates, each from one of `bounds` to the next. A later one overrides."""
+
+    ids: Array
+    priorities: Array
+    bounds: list[Count]
+
+
+class Take(Change):
+    """Gives a queue's oldest samples, or as many as it has."""
+
+    samples: Count
+    slots: bool
+
+
+class Tally(Change):
+    """What a client has done that the shard could not see. Under a ratio, it spends credit."""
+
+    sampled: Signed = 0  # less than 0 for samples that were drawn ahead and never used
+    rejected_writes: Count = 0
+    read_wait_seconds: Seconds = 0.0
+    write_wait_seconds: Seconds = 0.0
+    ids: Array | None = None  # some of those sampled, for their age
+    loan: tuple[int, Count] | None = None  # a reader, and the samples that it has yet to use
+
+
+class Lapse(Change):
+    """Clears away what dead clients left. The shard makes this change itself."""
+
+    streams: list[int]
+    samples: Count
+
+
+class Rebalance(Change):
+    """Corrects a ratio's balance after a loss. The shard makes this change itself."""
+
+    drawn: Signed
+
+
+class Claim(Change):
+    """Gives the news of the shard's last loss, unless this handle has had it."""
+
+    handle: int
+
+
+class Clear(Change):
+    pass
+
+
+class Reset(Change):
+    spec: str
+
+
+class Restore(Change):
+    path: bytes
+    spec: str | None
+
+
+# Questions
+
+
+class Ping(Message):
+    """Every reply has the shard's counts."""
+
+
+class Describe(Message):
+    """Gives the spec."""
+
+
+class Draw(Message):
+    """Gives `Drawn`: samples in groups of these sizes, and then the spares."""
+
+    sizes: list[Count]
+    spares: Count = 0
+    view: dict[str, Any] | None = None  # its arguments, where they are not the spec's
+    mapped: Token | None = None  # the memory that the reader maps
+    slots: bool = False
+
+
+class Find(Message):
+    """Gives `Found`. The arguments are those of a `Fetch` and of a `Delivery`."""
+
+    keys: Array | None
+    by_slot: bool
+    as_samples: bool
+    fields: tuple[str | tuple[str, ...], ...] | None
+    slots: bool
+
+
+class ListIds(Message):
+    drawable: bool
+
+
+class Report(Message):
+    """Gives `Figures`."""
+
+
+class Renew(Message):
+    """All the client's leases here: its open streams, and each reader's unused samples."""
+
+    streams: Array
+    loans: list[tuple[int, Count]]
+
+
+class Want(Message):
+    """A reader waits for this many drawable samples, so writers must make way. 0 ends that."""
+
+    samples: Count
+
+
+class Enlist(Message):
+    """Gives the shard with which a new writer of this many streams should start."""
+
+    streams: Count
+
+
+class EndTurn(Message):
+    holder: int
+
+
+class Unmapped(Message):
+    """A reader could not map the shard's memory, which its stats should show."""
+
+    cause_and_remedy: str
+
+
+class Fulfil(Message):
+    """What the Ray call that waits for this promise is to go on with."""
+
+    key: PromiseKey
+    value: Failure | Ids | Dealt | None
+
+
+# Vigils
+
+
+class Vigil(Message):
+    pass
+
+
+class Watch(Vigil):
+    """Ends when the shard's counts are not these, or after some seconds."""
+
+    known: Census
+
+
+class TakeTurn(Vigil):
+    """Ends when no other reader is deciding on a read that takes rows or spends credit."""
+
+    holder: int
+
+
+class Snapshot(Vigil):
+    """Writes the shard's rows into a checkpoint's folder. Gives `Written`."""
+
+    folder: bytes
+    is_periodic: bool
+
+
+Request = (
+    (Declare | Append | Prioritize | Take | Tally | Claim | Clear | Reset | Restore)
+    | (Ping | Describe | Draw | Find | ListIds | Report | Renew | Want | Enlist)
+    | (EndTurn | Unmapped | Fulfil | Watch | TakeTurn | Snapshot)
+)
+
+
+class Call(Message):
+    client: int
+    first: Count  # the number of its first request; the client has the results of all before it
+    requests: list[Request]
+
+
+class Reply(Message):
+    """If the shard cannot open its rows just now, `obstacle` says why, and nothing was done."""
+
+    results: list[Result]
+    census: Census = Census()
+    row_bytes: int = 0  # of the rows held, on average
+    lost_at: float = 0.0  # when the shard last lost rows, in seconds since 1970
+    obstacle: str | None = None
+
+
+def unwrap(result: Any) -> Any:
+    if isinstance(result, Failure):
+        raise result.error()
+    return result
+
+
+def needs_cuts(spec: Spec) -> bool:
+    """Whether an open stream holds back samples, or takes up room that only a cut gives back."""
+    return spec.view.serves_tails or (spec.sampler.takes_rows and spec.view.span > 1)
+
+
+def spec_text(spec: Spec) -> str:
+    return json.dumps(spec_to_json(spec))
+
+
+def spec_from(text: str, storage: Any) -> Spec:
+    return dataclasses.replace(spec_from_json(json.loads(text)), storage=storage)

@@ -1,0 +1,185 @@
+"""One shard: it answers calls. It knows nothing of the other shards, nor of what carries a call."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Collection
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from raybuffer.core.errors import Error
+from raybuffer.core.native import generator
+from raybuffer.core.ring.ring import Ring
+from raybuffer.core.rows.converting import to_ids
+from raybuffer.core.stats import ShardStats
+from raybuffer.service import notices, shared_memory
+from raybuffer.service import protocol as p
+from raybuffer.service.carriers import frames
+from raybuffer.service.memory_files import why_unavailable
+from raybuffer.service.shard import reading
+from raybuffer.service.shard.changes import Changes
+from raybuffer.service.shard.durable import Durable
+from raybuffer.service.shard.promises import Promises
+from raybuffer.service.shard.receipts import Ticket
+from raybuffer.service.wait import Signal
+
+logger = logging.getLogger("raybuffer")
+
+_WATCH_SECONDS = 5
+_TURN_SECONDS = 1.5  # after which a turn runs out, in case its holder has died
+
+
+class Shard:
+    def __init__(self, durable: Durable, promises: Promises, node: str) -> None:
+        self.durable, self._promises, self._node = durable, promises, node
+        self.changes = Changes(durable)
+        self.unmapped = {why} if (why := why_unavailable()) else set()  # why readers cannot map it
+        self.changed = Signal()
+        self._spare_rng = generator(None)
+        self._turns: dict[int, float] = {}  # the readers in line, and when the first one began
+        self._heard: set[int] = set()  # the clients that have called since the last chores
+
+    @property
+    def ring(self) -> Ring:
+        return self.durable.ring
+
+    async def answer(self, call: p.Call) -> p.Reply:
+        self._heard.add(call.client)
+        account = self.durable.receipts.account(call.client, call.first)
+        results: list[p.Result] = []
+        if len(call.requests) == 1 and isinstance(call.requests[0], p.Vigil):
+            results = [await self._keep_vigil(call.requests[0])]
+        elif call.first == account.first:  # an older call is a repeat that nobody waits for
+            for number, request in enumerate(call.requests, call.first):
+                if not isinstance(request, p.Change):
+                    results.append(self._ask(request, call.client))
+                elif number in account.receipts:
+                    results.append(frames.from_bytes(account.receipts[number], p.Result))
+                else:
+                    results.append(self.apply(request, Ticket(call.client, call.first, number)))
+        ring, loss = self.ring, self.durable.loss
+        return p.Reply(
+            results, ring.census(), ring.nbytes // max(ring.size, 1), loss[0] if loss else 0
+        )
+
+    def apply(self, change: p.Change, ticket: Ticket | None = None) -> p.Result:
+        """Every change comes this way, and is committed with its receipt before it is answered."""
+        try:
+            result = self.changes.apply(change, ticket.client if ticket else 0)
+        except Exception as error:
+            result = _failure(error)
+        self.durable.commit(ticket, frames.to_bytes(result))
+        shared_memory.announce(self.ring)
+        self.changed.notify()
+        return result
+
+    def do_chores(self, connected: Collection[int]) -> dict[str, float]:
+        """Gives the figures for the metrics."""
+        alive, self._heard = {*connected, *self._heard}, set()
+        shared_memory.announce(self.ring)
+        self.changes.meter.tick(self.ring)
+        self.durable.receipts.forget_silent(connected)
+        self._promises.expire(self.durable.receipts.accounts)
+        if lapse := self.changes.leases.lapsed(self.ring, alive, time.monotonic()):
+            self.apply(lapse)
+        self.durable.replace_dead_keeper()
+        return self.changes.meter.figures(self.ring, self.durable.restarts)
+
+    def whereabouts(self, gpu: str | None) -> shared_memory.Whereabouts | str | None:
+        table, arena = map(self.durable.region_file, ("table", "arena"))
+        return shared_memory.whereabouts(self.ring, table, arena, gpu)
+
+    def _ask(self, question: p.Message, client: int) -> p.Result:
+        try:
+            return self._answer(question, client)
+        except Exception as error:
+            return _failure(error)
+
+    def _answer(self, question: p.Message, client: int) -> p.Result:
+        ring, changes = self.ring, self.changes
+        match question:
+            case p.Draw():
+                drawn = reading.draw(ring, question, self._spare_rng)
+                if drawn.samples is not None:
+                    changes.meter.drew(drawn.samples.columns[0])
+                    self.durable.commit()  # or a restart would make the same draws again
+                return drawn
+            case p.Fulfil():
+                self._promises.fulfil(question.key, question.value)
+            case p.Find():
+                return reading.find(ring, question)
+            case p.ListIds():
+                return p.Ids(ring.ids(question.drawable))
+            case p.Describe():
+                return p.spec_text(ring.spec)
+            case p.Report():
+                figures = changes.meter.figures(ring, self.durable.restarts)
+                return p.Figures(figures | {"written": ring.state.written}, self._stats())
+            case p.Renew():
+                changes.leases.renew(client, to_ids(question.streams).tolist(), question.loans)
+            case p.Want():
+                ring.wanted = question.samples and max(ring.wanted, question.samples)
+                self.changed.notify()
+            case p.Enlist():
+                changes.enlisted += question.streams
+                return (changes.enlisted - question.streams) % ring.shards
+            case p.EndTurn():
+                self._turns.pop(question.holder, None)
+                self.changed.notify()
+            case p.Unmapped():
+                self.unmapped.add(question.cause_and_remedy)
+        return None
+
+    async def _keep_vigil(self, vigil: p.Vigil) -> p.Result:
+        match vigil:
+            case p.Watch() if self.ring.census() == vigil.known:
+                await self.changed.wait(_WATCH_SECONDS)
+            case p.TakeTurn():
+                await self._take_turn(vigil.holder)
+            case p.Snapshot():
+                try:
+                    folder = Path(os.fsdecode(vigil.folder))
+                    return await asyncio.shield(self._snapshots.write(folder, vigil.is_periodic))
+                except Exception as error:
+                    return _failure(error)
+        return None
+
+    async def _take_turn(self, holder: int) -> None:
+        self._turns.setdefault(holder, 0.0)
+        while holder in self._turns:
+            first = next(iter(self._turns))
+            began = self._turns[first] = self._turns[first] or time.monotonic()
+            if first == holder:
+                return
+            if (left := began + _TURN_SECONDS - time.monotonic()) > 0:
+                await self.changed.wait(left)
+            else:
+                del self._turns[first]
+                self.changed.notify()
+
+    @cached_property
+    def _snapshots(self) -> Any:
+        from raybuffer.service.shard.saving import Snapshots  # late, so that a restart is quicker
+
+        return Snapshots(self.durable)
+
+    def _stats(self) -> ShardStats:
+        obstacle = self.durable.crash_obstacle
+        crash = [notices.no_crash_survival(obstacle)] if obstacle else []
+        return ShardStats(
+            self.ring.size,
+            os.getpid(),
+            self._node,
+            self.durable.restarts,
+            survives_crash=not obstacle,
+            shares_memory=not self.unmapped,
+            notices=(*crash, *map(notices.no_shared_memory, sorted(self.unmapped))),
+        )
+
+
+def _failure(error: Exception) -> p.Failure:
+    if not isinstance(error, Error):
+        logger.error("A shard could not answer a request.", exc_info=error)
+    return p.Failure.of(error)
