@@ -1,0 +1,157 @@
+"""One run: a seed chooses a buffer, its programs and their faults. Then it heals and audits."""
+
+import hashlib
+import warnings
+
+import raybuffer as rb
+from raybuffer.service.protocol import LEASE_SECONDS
+from tests.simulation import workloads
+from tests.simulation.checks import Audit
+from tests.simulation.cluster import Cluster
+from tests.simulation.history import History, schema
+from tests.simulation.ledger import Ledger
+from tests.simulation.network import Weather
+from tests.simulation.world import World
+
+STORM_SECONDS = 15
+LONG_SECONDS = 14  # longer than a lease, and than a client's patience with a shard
+
+
+def random_spec(rng, shards):
+    view = rng.choice(
+        [
+            rb.Rows(),
+            rb.NStep(3, 0.5),
+            rb.Window(rng.randint(2, 4), cross_episodes=rng.random() < 0.3, pad=rng.random() < 0.5),
+        ]
+    )
+    sampler = rng.choice([rb.Uniform(replace=rng.random() < 0.8), rb.Prioritized(), rb.Queue()])
+    limit = rb.Limit()
+    if not sampler.takes_rows:
+        ratio = rng.choice([(), (), (1, 8), (2, 20)])
+        limit = rb.Limit(rng.choice([1, 8]), *ratio)
+    capacity = rng.choice([48, 48, 2000]) * shards + rng.randrange(shards)
+    fields = rng.choice([schema(), schema(), schema("lz4"), None])
+    return rb.Spec(capacity, fields, view, sampler, limit, seed=rng.choice([None, None, 0]))
+
+
+class Run:
+    """`story` says what happened when, and is there to be read after a failure too.
+
+    A `spec`, `shards`, `weather` or `upsets` that is given is not left to the seed.
+    """
+
+    def __init__(self, seed, **given):
+        self._given = given
+        self.world, self.history, self.story = World(seed), History(), []
+        self.rng = self.world.rng
+        self._writing, self._reading = {}, {}  # each workload's caller
+        self._programs, self._killed = [], {}
+        self._healed_at = 0.0
+
+    def play(self):
+        """Raises if anything went wrong. Gives a digest of all that happened."""
+        with warnings.catch_warnings(), self.world:
+            warnings.filterwarnings("ignore", "store.. got a piece|.* shards are empty")
+            self._start()
+            self._storm()
+            self._heal()
+            ended_at = self.world.now
+            for program in self._programs:
+                program.kill()
+            self.world.sleep(2 * LEASE_SECONDS)  # a repeat of a call may still be on its way
+            audit = Audit(self.cluster, self.history, self.ledger, self._killed, ended_at)
+            audit.check([each.program for each in self._reading], self._writing)
+        facts = self.world.now, self.story, self.ledger.landings, self.history.seen
+        return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+    def _start(self):
+        rng, given = self.rng, self._given.get
+        shards = given("shards", rng.randint(1, 3))
+        spec = given("spec", random_spec(rng, shards))
+        self.ledger, self.cluster = Ledger(self.world), Cluster(self.world, spec, shards)
+        self._upsets = given("upsets", rng.choice([0, 0.05, 0.25]))
+        weather = given("weather", Weather(*rng.choices([0, 0.01, 0.05], k=3)))
+        self.cluster.network.weather = weather
+        self._tell(f"{spec.capacity} rows in {shards} shards: {spec.view}, {spec.sampler}")
+        self._tell(f"{spec.limit}, seed {spec.seed}, {weather}, upsets {self._upsets}")
+        for kind in rng.choices(
+            [workloads.Writing, workloads.Storing], [2, 1], k=rng.randint(1, 3)
+        ):
+            self._launch(kind)
+        for index in range(rng.randint(1, 2)):
+            self._launch(workloads.Reading).updates = index == 0
+        if rng.random() < 0.15:
+            self._launch(workloads.Clearing)
+
+    def _launch(self, kind):
+        """A reader may share its process, and so its connections, with a writer."""
+        rng, is_reader = self.rng, kind is workloads.Reading
+        if is_reader and not self._reading and rng.random() < 0.3:
+            program = self._programs[0]
+        else:
+            options = {"is_near": rng.random() < 0.6, "has_sockets": rng.random() < 0.8}
+            program = self.cluster.program(f"{kind.__name__} {len(self._programs)}", **options)
+            self._programs.append(program)
+        workload = kind(self.cluster, self.history, program, self._upsets)
+        (self._reading if is_reader else self._writing)[workload] = program.start(workload.run)
+        self._tell(f"{kind.__name__} starts in {program.process.name}")
+        return workload
+
+    def _storm(self):
+        """A run has only some kinds of fault, since one can hide what another would show."""
+        kinds = self._kill_shard, self._pause_shard, self._kill, self._pause, self._cut_off
+        faults = [fault for fault in kinds if self.rng.random() < 0.5]
+        until = self.world.now + STORM_SECONDS
+        while self.world.now < until:
+            self.world.sleep(self.rng.expovariate(1 / 2.5))
+            seconds = self.rng.choices([0.3, 2, 7, LONG_SECONDS], [4, 3, 1, 2])[0]
+            self._healed_at = max(self._healed_at, self.world.now + seconds + 1)
+            if faults:
+                self.rng.choice(faults)(seconds)
+
+    def _heal(self):
+        self.world.sleep(self._healed_at - self.world.now + 2)
+        self.cluster.network.weather = Weather()
+        self._tell("all is healed")
+        for callers in (self._writing, self._reading):
+            for workload in callers:
+                workload.is_stopping = True
+            self.world.finish(callers.values())
+
+    def _kill_shard(self, seconds):
+        index, is_silent = self.rng.randrange(len(self.cluster.shards)), self.rng.random() < 0.3
+        down, unusable = (0.5, seconds) if self.rng.random() < 0.3 else (seconds, 0)
+        if (shard := self.cluster.shards[index]).server.process.is_alive:
+            shard.kill(down, unusable, is_silent)
+            self._tell(f"shard {index} is killed: down for {down} s, unusable for {unusable} s")
+
+    def _pause_shard(self, seconds):
+        index = self.rng.randrange(len(self.cluster.shards))
+        self.cluster.shards[index].pause(seconds)
+        self._tell(f"shard {index} is paused for {seconds} s")
+
+    def _kill(self, _):
+        """Its work goes on in a new process."""
+        program = self._victim()
+        own = [each for each in (*self._writing, *self._reading) if each.program is program]
+        if not any(isinstance(each, workloads.Clearing) for each in own):
+            program.kill()
+            self._killed[program] = self.world.now
+            self._tell(f"{program.process.name} is killed")
+            for each in own:
+                self._launch(type(each))
+
+    def _pause(self, seconds):
+        (program := self._victim()).process.pause(seconds)
+        self._tell(f"{program.process.name} is paused for {seconds} s")
+
+    def _cut_off(self, seconds):
+        (program := self._victim()).link.cut_off(seconds)
+        self._tell(f"{program.process.name} is cut off for {seconds} s")
+
+    def _victim(self):
+        return self.rng.choice([each for each in self._programs if each.process.is_alive])
+
+    def _tell(self, text):
+        self.story.append(f"{self.world.now - self.world.began:8.3f}  {text}")
