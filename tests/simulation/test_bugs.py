@@ -1,0 +1,68 @@
+"""The simulation can fail: each fault that is put back is caught."""
+
+from functools import partial
+
+import pytest
+
+import raybuffer as rb
+from tests.simulation import bugs
+from tests.simulation import test_cases as cases
+from tests.simulation.history import schema
+from tests.simulation.network import Weather
+from tests.simulation.run import Run
+
+CAUGHT_BY_A_CASE = {
+    "no_renewal_of_leases": partial(
+        cases.test_an_episode_stays_whole_while_a_full_queue_holds_its_end, rb.Window(4), True
+    ),
+    "an_open_connection_counts_for_nothing": cases.test_a_stopped_writer_keeps_its_trajectory,
+    "a_cut_writer_is_not_told": cases.test_a_writer_that_was_out_of_reach_is_cut_and_told,
+    "a_batch_is_dropped_before_it_is_delivered": (
+        cases.test_a_cancelled_wait_for_a_batch_loses_no_row
+    ),
+    "a_hand_over_is_not_repeated": cases.test_ctrl_c_in_a_loop_of_add_loses_no_step,
+    "a_call_is_counted_after_it_is_sent": cases.test_a_store_after_an_interrupted_one_is_stored,
+    "no_receipts": cases.test_a_write_whose_reply_is_lost_is_stored_once,
+    "the_splits_seed_repeats": cases.test_a_seeded_queue_serves_equal_writers_equally,
+    "no_reopening": (
+        cases.test_a_shard_that_cannot_open_its_rows_keeps_trying_while_the_other_serves
+    ),
+    "no_cap_on_catching_up": cases.test_a_shard_that_was_down_does_not_starve_the_other,
+    "no_timeout_on_silence_in_sample": partial(
+        cases.test_sample_times_out_unless_its_own_leader_is_stopped, rb.Uniform()
+    ),
+    "no_timeout_on_silence_in_batches": partial(
+        cases.test_batches_times_out_whichever_shard_is_stopped, 0
+    ),
+}
+
+_WINDOWS = rb.Spec(2000, schema(), rb.Window(3, pad=True))
+_RATIO = rb.Spec(2000, schema(), rb.Window(3), limit=rb.Limit(1, 1, 8))
+# What the audit says, and a kind of run in which the fault soon shows.
+CAUGHT_BY_THE_AUDIT = {
+    "no_receipts": ("stored twice", {"spec": _WINDOWS, "weather": Weather(drop=0.05)}),
+    "a_hand_over_is_not_repeated": ("and lost", {"spec": _WINDOWS, "upsets": 0.5}),
+    "a_batch_is_dropped_before_it_is_delivered": (
+        "reached no caller",
+        {"spec": rb.Spec(2000, schema(), sampler=rb.Queue()), "upsets": 0},
+    ),
+    "no_renewal_of_leases": ("living writer was cut", {"spec": _WINDOWS}),
+    "no_cut_at_a_gap": ("across a gap|should not exist", {"spec": _RATIO}),
+    "no_refunds": ("paid for", {"spec": _RATIO, "upsets": 0}),
+    "no_limit_on_writers": ("Writers ran ahead", {"spec": _RATIO}),
+    "no_check_for_overwritten_rows": ("another's id|torn", {"spec": rb.Spec(24, schema())}),
+}
+
+
+@pytest.mark.parametrize("bug", CAUGHT_BY_THE_AUDIT)
+def test_the_audit_of_random_runs_catches(bug):
+    complaint, given = CAUGHT_BY_THE_AUDIT[bug]
+    with getattr(bugs, bug), pytest.raises(AssertionError, match=complaint):
+        for seed in range(50):
+            Run(seed, shards=1, **given).play()
+
+
+@pytest.mark.parametrize("bug", CAUGHT_BY_A_CASE)
+def test_a_case_catches(bug):
+    with getattr(bugs, bug), pytest.raises((AssertionError, pytest.fail.Exception)):
+        CAUGHT_BY_A_CASE[bug]()
