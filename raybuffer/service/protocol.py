@@ -166,11 +166,11 @@ class Append(Change):
 
 
 class Prioritize(Change):
-    """Several updates, each from one of `bounds` to the next. A later one overrides."""
+    """Several updates, each from one of `starts`. A later one overrides."""
 
     ids: Array
     priorities: Array
-    bounds: list[Count]
+    starts: Array
 
 
 class Take(Change):

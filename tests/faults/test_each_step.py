@@ -53,7 +53,7 @@ def write(start, stop, stream=None, cuts=None):
 
 def update(priorities):
     ids, values = np.array(list(priorities)), np.array(list(priorities.values()), float)
-    return lambda spec: p.Prioritize(ids, values, [0, len(ids)])
+    return lambda spec: p.Prioritize(ids, values, np.array([0]))
 
 
 def sample(n):

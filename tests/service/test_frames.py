@@ -30,7 +30,7 @@ def any_array(draw):
 counts, some, maybe = st.integers(0, 2**40), any_array(), st.none() | any_array()
 requests = st.one_of(
     st.builds(p.Append, st.text(), st.tuples(some, some, some), some, some, some, maybe, maybe),
-    st.builds(p.Prioritize, some, some, st.lists(counts, max_size=3)),
+    st.builds(p.Prioritize, some, some, some),
     st.builds(p.Draw, st.lists(counts, max_size=3), counts),
     st.builds(p.Restore, st.binary(), st.none()),
     st.just(p.Ping()),
@@ -46,8 +46,7 @@ def parse(stream, step=1 << 30):
     while stream:
         size = min(step, len(stream), len(parser.space))
         parser.space[:size], stream = stream[:size], stream[size:]
-        if frame := parser.filled(size):
-            messages.append(frame[1])
+        messages += [message for _, message in parser.filled(size)]
     return messages, parser
 
 
@@ -130,8 +129,8 @@ def renewal(array):
         (PREFIX.pack(1, 0, 0), "cannot have 0 bytes"),
         (framed(renewal(["object", [1]]), bytes(16)), "no array"),
         (framed(renewal(["int64", [-1]]), bytes(16)), "no array"),
-        (framed(renewal(["int64", [2**40, 2**40]]), bytes(16)), "past the end"),
-        (framed(renewal(["int64", [1]]), bytes(32)), "belong to no array"),
+        (framed(renewal(["int64", [2**40]]), bytes(16)), "too small"),
+        (framed(renewal(["int64", [1]]), bytes(32)), "take 16 of 32 bytes"),
         (framed(b'["Call",1,0,[["Lapse",[],1]]]'), "Lapse"),  # which only a shard may make
         (framed(b'["Call",1,0,[["Take",-1,false]]]'), ">= 0"),
         (framed(renewal(0).replace(b"0, []", b"[" * 100_000)), "recursion"),

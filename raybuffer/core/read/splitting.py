@@ -38,7 +38,7 @@ class Points:
         if self._points is None:
             return Split([self._samples], [None])
         ends = fractions.cumsum()
-        return _by_owner(_owners(self._points, ends / ends[-1]), len(fractions))
+        return by_owner(_owners(self._points, ends / ends[-1]), len(fractions))
 
 
 def distinct_sizes(rng: np.random.Generator, censuses: list[Census], n: int, batches: int) -> Array:
@@ -56,10 +56,10 @@ def shuffled(rng: np.random.Generator | None, sizes: Array) -> Split:
     owners = np.repeat(np.tile(np.arange(shards, dtype=np.int32), batches), sizes.ravel())
     if rng is not None:
         owners = rng.permuted(owners.reshape(batches, -1), axis=1).ravel()
-    return _by_owner(owners, shards)
+    return by_owner(owners, shards)
 
 
-def _by_owner(owners: Array, shards: int) -> Split:
+def by_owner(owners: Array, shards: int) -> Split:
     places, ends = _sort_by_owner(owners, shards)
     spans = list(zip([0, *ends.tolist()], ends.tolist(), strict=False))
     return Split([stop - start for start, stop in spans], [places[a:b] for a, b in spans])

@@ -22,6 +22,7 @@ from raybuffer.core.spec import Spec, View, device_of, share
 Array = np.ndarray
 
 MAX_SLOTS = 2**31 - 1
+AT_ONCE = np.zeros(1, np.int64)
 _NONE_TAKEN = np.empty(0, bool)
 
 
@@ -217,7 +218,8 @@ class Ring(ABC):
         self.cut(chunk.keys[np.unique(chunk.lanes)].tolist())
         self.cut([] if chunk.cuts is None else chunk.cuts.tolist())
 
-    def update_priorities(self, ids: Array, priorities: Array) -> None:
+    def update_priorities(self, ids: Array, priorities: Array, starts: Array = AT_ONCE) -> None:
+        """Several updates may come together, each from one of `starts`. A later one overrides."""
         self.state.stale_updates += len(ids)
 
     def refund(self, samples: int) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from raybuffer.core.memory.pages import untouched_zeros
 from raybuffer.core.native import address, kernel, prefetch, uniform
 from raybuffer.core.ring.eligibility import ELIGIBLE
+from raybuffer.core.ring.ring import AT_ONCE
 from raybuffer.core.rows.chunk import NO_BYTES, Chunk
 from raybuffer.core.samplers.uniform import UniformRing
 from raybuffer.core.spec import View
@@ -35,14 +36,15 @@ class PrioritizedRing(UniformRing):
         _descend(self._sums, self._levels, self.rng if rng is None else rng, slots, probabilities)
         return self.select(slots, probabilities, view)
 
-    def update_priorities(self, ids: Array, priorities: Array) -> None:
+    def update_priorities(self, ids: Array, priorities: Array, starts: Array = AT_ONCE) -> None:
         if self.layout is None:
             return super().update_priorities(ids, priorities)
         slots = self.table.locate(ids)
-        if np.count_nonzero(slots < 0):
-            slots, priorities = slots[slots >= 0], priorities[slots >= 0]
+        if np.count_nonzero(is_stale := slots < 0):
+            starts = starts - np.searchsorted(np.flatnonzero(is_stale), starts)
+            slots, priorities = slots[~is_stale], priorities[~is_stale]
             self.state.stale_updates += len(ids) - len(slots)
-        _assign(self._raw, slots, priorities)
+        _assign(self._raw, slots, priorities, starts)
         self._refresh(slots)
 
     def _append(self, chunk: Chunk, evict_all: bool) -> None:
@@ -51,7 +53,7 @@ class PrioritizedRing(UniformRing):
             np.copyto(given, chunk.priorities, where=~np.isnan(chunk.priorities))
         super()._append(chunk, evict_all)
         slots = self.table.slots_of(self.state.head - len(chunk), self.state.head)
-        _assign(self._raw, slots, given)
+        _assign(self._raw, slots, given, AT_ONCE)
         self._refresh(slots)
 
     def _admit(self, slots: Array) -> None:
@@ -102,12 +104,14 @@ def importance_weights(probabilities: Array, beta: float) -> Array:
 
 
 @kernel
-def _assign(raw: Array, slots: Array, priorities: Array) -> None:
-    """Among repeated slots, the largest priority wins."""
-    for slot in slots:
-        raw[slot] = 0
-    for index in range(len(slots)):
-        raw[slots[index]] = max(raw[slots[index]], priorities[index])
+def _assign(raw: Array, slots: Array, priorities: Array, starts: Array) -> None:
+    """Among a slot's repeats within one update, the largest priority wins."""
+    for update in range(len(starts)):
+        stop = starts[update + 1] if update + 1 < len(starts) else len(slots)
+        for index in range(starts[update], stop):
+            raw[slots[index]] = 0
+        for index in range(starts[update], stop):
+            raw[slots[index]] = max(raw[slots[index]], priorities[index])
 
 
 @kernel

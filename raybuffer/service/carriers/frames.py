@@ -5,7 +5,6 @@ reply with its call, and the sizes of the other two. The header is the message a
 array as its dtype and shape. The header and each array are padded to 16 bytes.
 """
 
-import math
 import struct
 from functools import cache
 from typing import Any
@@ -20,6 +19,7 @@ MOST_HEADER_BYTES = 16 << 20
 PREFIX = struct.Struct("<IIQ")
 
 _ALIGNMENT = 16
+_FIRST_READ_BYTES = 1 << 14
 _SMALL_BYTES = 1 << 16  # copying this much is cheaper than sending it apart
 
 
@@ -62,33 +62,49 @@ def from_bytes(frame: bytes, kind: Any) -> Any:
 
 
 class Parser:
-    """Reads frames from a stream. Bytes are put straight into `space`, so that none is copied."""
+    """Reads frames from a stream, whose next bytes are to be put in `space`.
+
+    A small frame takes one read. The rest of a large one goes straight to its own memory.
+    """
 
     def __init__(self, kind: Any, most_bytes: int) -> None:
         self._kind, self._most_bytes = kind, most_bytes
-        self._prefix = bytearray(PREFIX.size)
-        self._body: np.ndarray | None = None
-        self.space = memoryview(self._prefix)
+        self._start = self.space = memoryview(bytearray(_FIRST_READ_BYTES))
+        self._frame: tuple[int, int, np.ndarray] | None = None  # serial, header's size, and body
 
     @property
     def is_within_frame(self) -> bool:
-        return self._body is not None or len(self.space) < PREFIX.size
+        return self._frame is not None or len(self.space) < len(self._start)
 
-    def filled(self, nbytes: int) -> tuple[int, Any] | None:
-        """Gives the serial number and the message, if those bytes ended a frame."""
+    def filled(self, nbytes: int) -> list[tuple[int, Any]]:
+        """Gives the serial number and the message of each frame that those bytes ended."""
         self.space = self.space[nbytes:]
-        if self.space:
-            return None
-        serial, header_bytes, array_bytes = PREFIX.unpack(self._prefix)
-        if self._body is None:
-            check_prefix(self._prefix, self._most_bytes)
-            try:  # its pages take memory only as the bytes arrive
-                self._body = np.empty(header_bytes + array_bytes, np.uint8)
-            except MemoryError:
-                raise BadFrame(f"there is no memory for {size_text(array_bytes)}") from None
-            self.space = self._body.data
-            return None
-        body, self._body, self.space = self._body, None, memoryview(self._prefix)
+        if self._frame is not None:
+            return [] if self.space else [self._end_frame()]
+        unread, ended = self._start[: len(self._start) - len(self.space)], []
+        while len(unread) >= PREFIX.size:
+            body = self._begin_frame(unread)
+            given = unread[PREFIX.size : PREFIX.size + len(body)]
+            body[: len(given)], unread = given, unread[PREFIX.size + len(given) :]
+            if len(given) < len(body):
+                self.space = body[len(given) :]
+                return ended
+            ended.append(self._end_frame())
+        self._start[: len(unread)], self.space = unread, self._start[len(unread) :]
+        return ended
+
+    def _begin_frame(self, prefix: memoryview) -> memoryview:
+        check_prefix(prefix, self._most_bytes)
+        serial, header_bytes, array_bytes = PREFIX.unpack_from(prefix)
+        try:  # its pages take memory only as the bytes arrive
+            self._frame = serial, header_bytes, np.empty(header_bytes + array_bytes, np.uint8)
+        except MemoryError:
+            raise BadFrame(f"there is no memory for {size_text(array_bytes)}") from None
+        return self._frame[2].data
+
+    def _end_frame(self) -> tuple[int, Any]:
+        assert self._frame is not None
+        (serial, header_bytes, body), self._frame, self.space = self._frame, None, self._start
         return serial, _decode(body, header_bytes, self._kind)
 
 
@@ -107,21 +123,20 @@ def _decode(body: np.ndarray, header_bytes: int, kind: Any) -> Any:
     def next_array(_: type, described: Any) -> np.ndarray:
         nonlocal at
         name, shape = described
-        if name not in DTYPES or not all(type(size) is int and size >= 0 for size in shape):
+        if name not in DTYPES or type(shape) is not list or min(shape, default=0) < 0:
             raise ValueError("this is no array")
-        start, dtype = at, dtype_named(name)
-        nbytes = math.prod(shape[:32]) * dtype.itemsize
-        at += nbytes + -nbytes % _ALIGNMENT
-        if at > len(body):
-            raise ValueError("an array runs past the end of the frame")
-        return np.ndarray(shape, dtype, body, start)
+        array = np.ndarray(shape, dtype_named(name), body, at)  # which checks that it fits
+        at += array.nbytes + -array.nbytes % _ALIGNMENT
+        return array
 
     try:
         message = msgspec.json.decode(body.data[:header_bytes], type=kind, dec_hook=next_array)
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+    except (msgspec.DecodeError, ValueError, OverflowError, RecursionError) as error:
         raise BadFrame(f"{error}"[:200]) from None
     if at != len(body):
-        raise BadFrame(f"{len(body) - at:,} of its bytes belong to no array")
+        raise BadFrame(
+            f"its arrays take {at - header_bytes:,} of {len(body) - header_bytes:,} bytes"
+        )
     return message
 
 

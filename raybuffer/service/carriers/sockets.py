@@ -20,7 +20,7 @@ logger = logging.getLogger("raybuffer")
 GREETING_SECONDS = 3
 STALL_SECONDS = 5  # that a client may be silent before its secret, or within a frame
 _SECRET_BYTES = 32
-_SLICE_BYTES = 1 << 20  # asyncio copies whatever part of a write the system does not take at once
+_SLICE_BYTES = 2 << 20  # asyncio copies whatever part of a write the system does not take at once
 _MOST_CALLS = 64  # under way on one connection
 # A peer whose machine has gone is noticed in about 20 s.
 _KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 20_000}
@@ -69,12 +69,13 @@ class _End(asyncio.BufferedProtocol):
                 self._refuse("it did not give the secret")
             return
         try:
-            frame = self._parser.filled(nbytes)
+            ended = self._parser.filled(nbytes)
         except frames.BadFrame as error:
             self._refuse(f"it sent a bad frame: {error}")
             return
-        if frame is not None:
-            self._received(*frame)
+        for serial, message in ended:
+            if self.is_open:
+                self._received(serial, message)
 
     def pause_writing(self) -> None:
         self._is_full = True

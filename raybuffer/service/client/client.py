@@ -50,7 +50,6 @@ class Client:
         self.ended: str | None = None
         self._senders: weakref.WeakSet[Any] = weakref.WeakSet()  # those that have had open streams
         self._own_shard = self.id % self.shards if own_shard is None else own_shard
-        self._leads = itertools.count(self._own_shard)
         self._lingering: dict[Callable[[], None], None] = {}
         self._is_linger_due = False
         self._turns = asyncio.Lock()
@@ -86,9 +85,8 @@ class Client:
             self.background.soon(self._start_lingering)
 
     def lead(self) -> int:
-        """The shards take turns to lead reads, so that none is on the path of every row."""
-        first = next(self._leads)
-        order = [self.connections[(first + step) % self.shards] for step in range(self.shards)]
+        """The shard for this client's refs. Clients choose at random, which spreads the work."""
+        order = self.connections[self._own_shard :] + self.connections[: self._own_shard]
         return next((each for each in order if each.is_working), order[0]).index
 
     def why_silent(self) -> str:
@@ -205,6 +203,8 @@ class Client:
 
     def _stop_lingering(self) -> None:
         self._is_linger_due = False
+        if self._lingering:  # more is likely to come, and then need not wake this thread
+            self._start_lingering()
         for work in list(self._lingering):
             del self._lingering[work]
             work()

@@ -20,7 +20,9 @@ from raybuffer.service.client.block import Block, Pool
 from raybuffer.service.client.client import Client
 from raybuffer.service.client.news import News
 
-BLOCK_BYTES = 8 << 20  # of rows that are sent for one block, unless one batch is larger
+# Of rows that are sent for one block, unless one batch is larger. From 32 MiB, the C library would
+# take fresh pages for each.
+BLOCK_BYTES = 28 << 20
 
 
 class Read(NamedTuple):

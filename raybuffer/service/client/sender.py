@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raybuffer.core.memory.machine import size_text
+from raybuffer.core.read.splitting import by_owner
 from raybuffer.core.ring.ids import shards_of
 from raybuffer.core.rows.chunk import CUT, ENDED, Chunk
 from raybuffer.core.spec import Spec
@@ -201,15 +202,16 @@ class Sender:
 
     def _start_updates(self, updates: list[Any]) -> None:
         ids, priorities = (np.concatenate([each[i] for each in updates]) for i in range(2))
-        bounds = np.cumsum([0, *(len(each.ids) for each in updates)])
+        starts = np.cumsum([0, *(len(each.ids) for each in updates[:-1])])
         if (shards := self._client.shards) == 1:
-            changes = {0: p.Prioritize(ids, priorities, bounds.tolist())}
+            changes = {0: p.Prioritize(ids, priorities, starts)}
         else:
-            owners, changes = shards_of(ids, shards), {}
-            for shard in np.flatnonzero(np.bincount(owners)).tolist():
-                own = np.flatnonzero(owners == shard)
-                starts = np.unique(np.searchsorted(own, bounds)).tolist()
-                changes[shard] = p.Prioritize(ids[own], priorities[own], starts)
+            places = by_owner(shards_of(ids, shards).astype(np.int32), shards).places
+            changes = {
+                shard: p.Prioritize(ids[own], priorities[own], np.searchsorted(own, starts))
+                for shard, own in enumerate(places)
+                if len(own)
+            }
         for shard, change in changes.items():
             self._submit(shard, change, 16 * len(change.ids)).add_done_callback(self._release)
 

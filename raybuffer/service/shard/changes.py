@@ -1,6 +1,5 @@
 """The only code that changes a shard. Each change is applied whole, and waits for nothing."""
 
-import itertools
 import os
 import time
 
@@ -38,8 +37,7 @@ class Changes:
             case p.Prioritize():
                 ids = to_ids(change.ids)
                 priorities = to_priorities(change.priorities, ids.shape)
-                for start, stop in itertools.pairwise(change.bounds):
-                    ring.update_priorities(ids[start:stop], priorities[start:stop])
+                ring.update_priorities(ids, priorities, to_ids(change.starts).clip(0, len(ids)))
             case p.Tally():
                 self._tally(change, client)
             case p.Take():
