@@ -50,6 +50,8 @@ class Client:
         self.ended: str | None = None
         self._senders: weakref.WeakSet[Any] = weakref.WeakSet()  # those that have had open streams
         self._own_shard = self.id % self.shards if own_shard is None else own_shard
+        # Loans stay at one shard. One that was left at a stand-in would lapse, and be refunded.
+        self.lender = self.connections[self._own_shard]
         self._lingering: dict[Callable[[], None], None] = {}
         self._is_linger_due = False
         self._turns = asyncio.Lock()
@@ -252,13 +254,10 @@ class Client:
             each.look_after()
 
     def _renew_leases(self) -> None:
-        loans, bookkeeper = (
-            [x for reader in self.readers if (x := reader.loan())],
-            self.bookkeeper(),
-        )
+        loans = [loan for reader in self.readers if (loan := reader.loan())]
         for each in self.connections:
             streams = [key for sender in self._senders for key in sender.open_streams[each.index]]
-            own = loans if each is bookkeeper else []
+            own = loans if each is self.lender else []
             if (streams or own or each.index in self._leased) and not each.is_down:
                 each.ask(p.Renew(np.array(streams, np.int64), own))
                 (self._leased.add if streams or own else self._leased.discard)(each.index)

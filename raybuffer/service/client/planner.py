@@ -112,7 +112,9 @@ class Planner:
 
     def refund(self, samples: int, loan: tuple[int, int] | None) -> None:
         self._sender.flush()
-        self._client.bookkeeper().ask(p.Tally(-samples, loan=loan))
+        self._client.bookkeeper().ask(p.Tally(-samples))
+        if loan is not None:
+            self._client.lender.ask(p.Tally(loan=loan))
 
     async def _pay(self, read: Read) -> Outcome:
         client, whole = self._client, total(await self.drawing.count(read))
@@ -120,7 +122,9 @@ class Planner:
         if not batches:
             return whole
         loan = read.loan and (read.loan[0], read.loan[1] + batches * read.n)
-        await client.ask_each({client.bookkeeper().index: p.Tally(batches * read.n, loan=loan)})
+        bookkeeper = client.bookkeeper()
+        tally = p.Tally(batches * read.n, loan=loan if bookkeeper is client.lender else None)
+        await client.ask_each({bookkeeper.index: tally})
         return Block([], read.spec, read.view, read.n, batches)
 
     async def _take(self, read: Read) -> Outcome:
