@@ -159,11 +159,17 @@ class Remote(Verbs):
         client.background.soon(lambda: client.background.spawn(keep()))
         return promise.ref
 
-    def _read(self, verb: str, *arguments: Any, shard: int | None = None) -> Any:
+    def _read(
+        self, verb: str, *arguments: Any, shard: int | None = None, timeout: float | None = None
+    ) -> Any:
+        async def settle() -> None:
+            task = self._client.background.spawn(self._sender.settle())
+            await self._client.answered(task, Wait(timeout))
+
         self._check()
         is_settled = self._sender.is_idle and not (self._sender.has_tallies and verb != "sample")
         promise = self._job(verb, *arguments, shard=shard, waits=not is_settled)
-        return promise.ref if is_settled else self._promise(promise, self._sender.settle)
+        return promise.ref if is_settled else self._promise(promise, settle)
 
     def _change(
         self, content: Any, nbytes: int = 0, timeout: float | None = None, wants_ids: bool = False
@@ -234,7 +240,7 @@ class Remote(Verbs):
         if self._draws_alone and not delivery.slots and (parts := self._draw_mapped(read)):
             return self._client.link.put(results.batch(view, parts, delivery))
         if not is_limited(spec):
-            return self._read("sample", n, own_view, timeout, delivery)
+            return self._read("sample", n, own_view, timeout, delivery, timeout=timeout)
 
         async def claim() -> p.Dealt | None:
             block = await self._planner.insist(self._planner.claim, read, Wait(timeout))
