@@ -24,21 +24,12 @@ def fractions_of(censuses: list[Census]) -> Array:
     return np.array(masses) / (sum(masses) or 1)
 
 
-class Points:
-    """A random point for each sample, which belongs to the shard on whose fraction it falls.
-
-    When the fractions move a little, only a few samples change their shard.
-    """
-
-    def __init__(self, rng: np.random.Generator, samples: int, shards: int) -> None:
-        self._samples = samples
-        self._points = rng.random(samples) if shards > 1 else None
-
-    def split(self, fractions: Array) -> Split:
-        if self._points is None:
-            return Split([self._samples], [None])
-        ends = fractions.cumsum()
-        return by_owner(_owners(self._points, ends / ends[-1]), len(fractions))
+def by_chance(rng: np.random.Generator, fractions: Array, samples: int) -> Split:
+    """Each sample chooses its shard by itself."""
+    if len(fractions) == 1:
+        return Split([samples], [None])
+    ends = fractions.cumsum()
+    return by_owner(_owners(rng.random(samples), ends / ends[-1]), len(fractions))
 
 
 def distinct_sizes(rng: np.random.Generator, censuses: list[Census], n: int, batches: int) -> Array:
@@ -67,14 +58,18 @@ def by_owner(owners: Array, shards: int) -> Split:
 
 @kernel
 def _owners(points: Array, ends: Array) -> Array:
-    owners = np.empty(len(points), np.int32)
+    """Starts from a table, since each step of a search would be a coin toss for the processor."""
+    steps = 32 * len(ends)
+    table, owners = np.zeros(steps + 1, np.int32), np.empty(len(points), np.int32)
+    for step in range(1, steps + 1):
+        table[step] = table[step - 1]
+        while ends[table[step]] <= (step - 0.01) / steps:
+            table[step] += 1
     for index in range(len(points)):
-        first, count = 0, len(ends)
-        while count > 1:  # a bisection without a branch, which would be a coin toss
-            half = count // 2
-            first += half * (ends[np.uint64(first + half - 1)] <= points[index])
-            count -= half
-        owners[index] = first
+        owner = table[np.uint64(points[index] * steps)]
+        while ends[np.uint64(owner)] <= points[index]:
+            owner += 1
+        owners[index] = owner
     return owners
 
 

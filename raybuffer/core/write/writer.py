@@ -253,7 +253,7 @@ class Writer:
         if chunk.cuts is not None:
             self._is_open &= ~self._cuts
             self._cuts[:] = False
-        self._is_open[chunk.lanes] = True
+        self._is_open.put(chunk.lanes, True)
         self._leaving = None
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from raybuffer.core.errors import Closed, SchemaError
 from raybuffer.core.ring.limit import Census
+from raybuffer.core.rows.chunk import NO_BYTES, no_refs
 from raybuffer.service import protocol as p
 from raybuffer.service.carriers import Carrier
 from raybuffer.service.carriers.frames import BadFrame
@@ -208,8 +209,10 @@ def _bytes_of(request: Any) -> int:
 def _joined(group: list[_Entry]) -> p.Append:
     """Many slow writers then cost the shard what one fast writer does."""
     appends: list[p.Append] = [entry.request for entry in group]
-    records, refs, blobs = (np.concatenate([a.rows[i] for a in appends]) for i in range(3))
-    streams = np.concatenate([append.keys[append.lanes] for append in appends])
-    keys, lanes = np.unique(streams, return_inverse=True)
-    labels = np.concatenate([append.flags for append in appends]), keys, lanes.astype(np.int32)
-    return p.Append(appends[0].layout, (records, refs, blobs), *labels, None, None)
+    rows = [len(each.flags) for each in appends]
+    keys, places = np.unique(np.concatenate([each.keys for each in appends]), return_inverse=True)
+    offsets = np.cumsum([0, *(len(each.keys) for each in appends[:-1])]).repeat(rows)
+    lanes = places[np.concatenate([each.lanes for each in appends]) + offsets].astype(np.int32)
+    packed = np.concatenate([each.rows[0] for each in appends]), no_refs(sum(rows)), NO_BYTES
+    flags = np.concatenate([each.flags for each in appends])
+    return p.Append(appends[0].layout, packed, flags, keys, lanes, None, None)

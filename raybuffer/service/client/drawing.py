@@ -1,9 +1,9 @@
 """Drawing a block of samples from all the shards.
 
-The samples are first split by the counts last heard, and each shard is asked for its part and a few
-more. They are then split again, by the counts that came with those samples. So a block costs one
-round of messages, and its split is as fresh as its rows. Where draws must be repeatable, or no
-row may come twice in a batch, nothing is guessed: the first round only counts.
+Each shard is asked for its part by the counts last heard, and a few more. The samples are then
+split by the counts that came with them, and a shard that gave too few is asked again. So a block
+mostly costs one round of messages, and its split is as fresh as its rows. Where draws must be
+repeatable, or no row may come twice in a batch, nothing is guessed: the first round only counts.
 """
 
 import math
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raybuffer.core.read.selection import Selection
-from raybuffer.core.read.splitting import Points, Split, distinct_sizes, fractions_of, shuffled
+from raybuffer.core.read.splitting import Split, by_chance, distinct_sizes, fractions_of, shuffled
 from raybuffer.core.ring.limit import Census, lacking, total
 from raybuffer.core.spec import Rows, Spec, Uniform, View, device_of
 from raybuffer.service import protocol as p
@@ -70,7 +70,7 @@ class Drawing:
         if held < max(mappings[0].spec.limit.min_size, 1):
             return None
         batches, fractions = self.most_batches(read), np.array([e[2] for e in extents]) / held
-        split = Points(client.rng, batches * n, client.shards).split(fractions)
+        split = by_chance(client.rng, fractions, batches * n)
         pools = []
         for mapping, (position, first_id, size), used, places in zip(
             mappings, extents, *split, strict=True
@@ -112,11 +112,7 @@ class Drawing:
     async def _try(self, read: Read, batches: int) -> Block | Census | None:
         """None if a shard no longer had what it was counted to have."""
         client, spec, n = self._client, read.spec, read.n
-        known = [each.census for each in client.connections]
-        points, guess = None, [0] * client.shards
-        if self._may_guess(read) and not lacking(spec, total(known), n):
-            points = Points(client.rng, batches * n, client.shards)
-            guess = points.split(fractions_of(known)).sizes
+        guess = self._guess(read, batches * n)
         pools: list[list[Pool]] = [[] for _ in guess]
         drawn = await self._ask(read, self._sizes_of(guess), pools)
         censuses = self._censuses(drawn)
@@ -128,7 +124,7 @@ class Drawing:
             sizes = distinct_sizes(rng, censuses, n, batches)
             split, missing = shuffled(rng, sizes), dict(enumerate(sizes.T.tolist()))
         else:
-            split = (points or Points(rng, batches * n, client.shards)).split(fractions)
+            split = by_chance(rng, fractions, batches * n)
             missing = self._sizes_of(_shortfalls(split, pools))
         if missing := {index: sizes for index, sizes in missing.items() if any(sizes)}:
             await self._ask(read, missing, pools)
@@ -147,8 +143,6 @@ class Drawing:
         mappings = {i: client.mappings.get(i, read.device) if read.may_map else None for i in sizes}
         for index, mapping in mappings.items():
             spares = math.ceil(read.spares / client.shards) if mapping else 0
-            if client.shards > 1 and self._may_guess(read):
-                spares += sum(sizes[index]) // 16  # for counts that have moved
             requests[index] = p.Draw(
                 sizes[index], spares, view, mapping.token if mapping else None, read.slots
             )
@@ -159,10 +153,16 @@ class Drawing:
                 pools[index].append(Pool.of(each.samples, mappings[index], each.arena_bytes))
         return drawn
 
-    def _may_guess(self, read: Read) -> bool:
+    def _guess(self, read: Read, samples: int) -> list[int]:
         """A wrong guess moves the shards' generators. With one shard, a guess is seldom wrong."""
-        is_free = not read.is_repeatable or (self._client.shards == 1 and read.spec.seed is None)
-        return is_free and not read.spec.sampler.is_distinct
+        spec, known = read.spec, [each.census for each in self._client.connections]
+        may_guess = not read.is_repeatable or (len(known) == 1 and spec.seed is None)
+        if not may_guess or spec.sampler.is_distinct or lacking(spec, total(known), read.n):
+            return [0] * len(known)
+        expected = samples * fractions_of(known)
+        # Three deviations to spare, unless that would be much to send for nothing.
+        extra = np.minimum(3 * np.sqrt(expected * (1 - expected / samples)), expected / 4)
+        return (expected + extra).round().astype(int).tolist()
 
     def _sizes_of(self, sizes: list[int]) -> dict[int, list[int]]:
         return {index: [size] for index, size in enumerate(sizes)}

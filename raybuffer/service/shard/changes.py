@@ -3,6 +3,8 @@
 import os
 import time
 
+import numpy as np
+
 from raybuffer.core.errors import ConfigError, Error, NotReady, SchemaError
 from raybuffer.core.field import nest
 from raybuffer.core.memory.table import State
@@ -37,7 +39,8 @@ class Changes:
             case p.Prioritize():
                 ids = to_ids(change.ids)
                 priorities = to_priorities(change.priorities, ids.shape)
-                ring.update_priorities(ids, priorities, to_ids(change.starts).clip(0, len(ids)))
+                starts = np.minimum(np.maximum(to_ids(change.starts), 0), len(ids))
+                ring.update_priorities(ids, priorities, starts)
             case p.Tally():
                 self._tally(change, client)
             case p.Take():

@@ -26,9 +26,11 @@ def draw(ring: Ring, request: Draw, spare_rng: np.ndarray) -> Drawn:
     if not sizes or spec.sampler.takes_rows or census.asked < (max(sizes) if is_distinct else 1):
         return Drawn(census, None, token)
     check_size(ring, view, sum(sizes) + request.spares, is_mapped=request.mapped == token)
+    spares = min(request.spares, census.asked) if is_distinct else request.spares
+    if spec.seed is None and not is_distinct:
+        sizes, spares = [sum(sizes) + spares], 0
     selections = [ring.draw(size, view) for size in sizes]
-    if spares := min(request.spares, census.asked) if is_distinct else request.spares:
-        selections.append(ring.draw(spares, view, spare_rng))
+    selections += [ring.draw(spares, view, spare_rng)] if spares else []
     selection, storage = concatenate(selections), ring.table.storage
     if request.mapped != token:
         return Drawn(census, copied(ring, view, selection, request.slots), token)
