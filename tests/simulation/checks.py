@@ -150,15 +150,18 @@ class Audit:
         """The guide's bounds: each side may overshoot by a call, and a writer by half the slack."""
         limit = self.spec.limit
         ratio, slack = limit.samples_per_insert, slack_of(limit)
-        balances = [ratio * (made - limit.min_size) - drawn for made, drawn in self.ledger.counts]
-        least = min(-slack - len(readers) * MOST_SAMPLES, -ratio * limit.min_size)
-        assert min(balances) >= least, f"Readers ran ahead, to a balance of {min(balances)}."
+        least = -slack - len(readers) * MOST_SAMPLES
         refunds = len(readers) * (2 * slack + MOST_PREFETCH * MOST_SAMPLES)
         a_write = ratio * (MOST_ROWS + 2 * self.spec.view.span)
         most = slack + len(writers) * (slack / 2 + a_write) + refunds
-        assert max(balances) <= most, f"Writers ran ahead, to a balance of {max(balances)}."
+        for before, after in itertools.pairwise(self.ledger.counts):
+            balance = ratio * (after.made - limit.min_size) - after.drawn
+            if after.drawn > before.drawn and not after.is_outage:
+                assert balance >= least, f"Readers ran ahead, to a balance of {balance}."
+            if after.made > before.made and not after.is_outage:
+                assert balance <= most, f"Writers ran ahead, to a balance of {balance}."
         if not any(each in self.killed or each.absent_seconds > _ABSENCE for each in readers):
-            drawn, seen = self.ledger.counts[-1][1], len(self.history.seen)
+            drawn, seen = self.ledger.counts[-1].drawn, len(self.history.seen)
             assert seen <= drawn <= seen + self.history.forfeited, (
                 f"Readers had {seen} samples, and paid for {drawn}."
             )

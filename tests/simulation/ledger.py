@@ -4,6 +4,7 @@ Rows are evicted, taken and cleared, so what is held at the end cannot tell whic
 in doubt landed, or whether one landed twice.
 """
 
+import math
 from collections import Counter
 from typing import NamedTuple
 from unittest import mock
@@ -19,14 +20,22 @@ class Landing(NamedTuple):
     clears: int  # of its shard, before it
 
 
+class Counts(NamedTuple):
+    """Over all shards, after a change."""
+
+    made: int
+    drawn: int
+    is_outage: bool  # whether a client has lately gone on without a shard, and so by its old counts
+
+
 class Ledger:
-    def __init__(self, world):
-        self._world = world
+    def __init__(self, world, programs):
+        self._world, self._programs, self._outage_at = world, programs, -math.inf
         self.landings = []
         self.clears = Counter()  # by shard
         self.lapses = {}  # when a shard gave up on a stream, by the stream's last row
         self.takers = {}  # the client that took each of a queue's samples, by its id
-        self.counts = []  # the samples made and drawn, over all shards, after each change
+        self.counts = [Counts(0, 0, False)]
         self._newest, self._censuses = {}, {}
         apply = Changes.apply
 
@@ -54,4 +63,8 @@ class Ledger:
             case p.Clear():
                 self.clears[shard] += 1
         self._censuses[shard] = ring.state.made, ring.state.drawn
-        self.counts.append(tuple(map(sum, zip(*self._censuses.values(), strict=True))))
+        living = [each.client for each in self._programs if each.process.is_alive]
+        if any(connection.is_down for each in living for connection in each.connections):
+            self._outage_at = self._world.now
+        made, drawn = map(sum, zip(*self._censuses.values(), strict=True))
+        self.counts.append(Counts(made, drawn, self._world.now < self._outage_at + 2))

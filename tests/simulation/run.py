@@ -14,7 +14,9 @@ from tests.simulation.network import Weather
 from tests.simulation.world import World
 
 STORM_SECONDS = 15
-LONG_SECONDS = 14  # longer than a lease, and than a client's patience with a shard
+# How long a fault lasts, and how often. A client goes on without a shard after 5 s, a lease lapses
+# after 10, and an idle connection is closed after 30.
+FAULT_SECONDS = {0.3: 8, 2: 6, 7: 2, 14: 4, 35: 1}
 
 
 def random_spec(rng, shards):
@@ -30,7 +32,7 @@ def random_spec(rng, shards):
     if not sampler.takes_rows:
         ratio = rng.choice([(), (), (1, 8), (2, 20)])
         limit = rb.Limit(rng.choice([1, 8]), *ratio)
-    capacity = rng.choice([48, 48, 2000]) * shards + rng.randrange(shards)
+    capacity = rng.choice([24 if view.span > 1 else 8, 48, 2000]) * shards + rng.randrange(shards)
     fields = rng.choice([schema(), schema(), schema("lz4"), None])
     return rb.Spec(capacity, fields, view, sampler, limit, seed=rng.choice([None, None, 0]))
 
@@ -69,9 +71,10 @@ class Run:
         rng, given = self.rng, self._given.get
         shards = given("shards", rng.randint(1, 3))
         spec = given("spec", random_spec(rng, shards))
-        self.ledger, self.cluster = Ledger(self.world), Cluster(self.world, spec, shards)
+        self.ledger = Ledger(self.world, self._programs)
+        self.cluster = Cluster(self.world, spec, shards)
         self._upsets = given("upsets", rng.choice([0, 0.05, 0.25]))
-        weather = given("weather", Weather(*rng.choices([0, 0.01, 0.05], k=3)))
+        weather = given("weather", Weather(*rng.choices([0, 0.01, 0.05, 0.2], [3, 3, 3, 1], k=3)))
         self.cluster.network.weather = weather
         self._tell(f"{spec.capacity} rows in {shards} shards: {spec.view}, {spec.sampler}")
         self._tell(f"{spec.limit}, seed {spec.seed}, {weather}, upsets {self._upsets}")
@@ -102,12 +105,12 @@ class Run:
         """A run has only some kinds of fault, since one can hide what another would show."""
         kinds = self._kill_shard, self._pause_shard, self._kill, self._pause, self._cut_off
         faults = [fault for fault in kinds if self.rng.random() < 0.5]
-        until = self.world.now + STORM_SECONDS
+        until, rate = self.world.now + STORM_SECONDS, self.rng.choice([0.3, 1])
         while self.world.now < until:
-            self.world.sleep(self.rng.expovariate(1 / 2.5))
-            seconds = self.rng.choices([0.3, 2, 7, LONG_SECONDS], [4, 3, 1, 2])[0]
-            self._healed_at = max(self._healed_at, self.world.now + seconds + 1)
+            self.world.sleep(self.rng.expovariate(rate))
+            seconds = self.rng.choices([*FAULT_SECONDS], FAULT_SECONDS.values())[0]
             if faults:
+                self._healed_at = max(self._healed_at, self.world.now + seconds + 1)
                 self.rng.choice(faults)(seconds)
 
     def _heal(self):

@@ -45,7 +45,7 @@ class Workload:
 
     def rest(self):
         """Calls come in bursts, and at times there is none for longer than a lease."""
-        seconds = self.rng.choices([0, 0.01, 0.2, 1, 13], [40, 25, 30, 4.5, 0.5])[0]
+        seconds = self.rng.choices([0, 0.01, 0.2, 1, 13, 40], [400, 250, 300, 45, 4, 1])[0]
         self.world.sleep(seconds * self.rng.uniform(0.8, 1.2))
 
     def steps(self, streams, write):
