@@ -29,7 +29,9 @@ CAUGHT_BY_A_CASE = {
     ),
     "no_cap_on_catching_up": cases.test_a_shard_that_was_down_does_not_starve_the_other,
     "no_timeout_on_silence_in_sample": partial(
-        cases.test_sample_times_out_unless_its_own_leader_is_stopped, rb.Uniform()
+        cases.test_sample_times_out_while_another_shard_than_its_leader_is_stopped,
+        rb.Uniform(),
+        False,
     ),
     "no_timeout_on_silence_in_batches": partial(
         cases.test_batches_times_out_whichever_shard_is_stopped, 0

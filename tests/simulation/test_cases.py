@@ -177,6 +177,20 @@ def test_ctrl_c_in_a_readers_close_loses_no_credit():
         at_every_point(trial)
 
 
+@pytest.mark.parametrize("killed", [0, 1])
+def test_a_reader_pays_once_for_what_it_read_while_a_shard_was_down(killed):
+    with served(rb.Spec(128, schema(), limit=rb.Limit(1, 1)), shards=2) as cluster:
+        handle = cluster.program().handle
+        cluster.get(handle.store(rows(range(64))))
+        with handle.batches(2, prefetch=2) as batches:
+            cluster.shards[killed].kill(down=10)
+            next(batches)
+            cluster.world.sleep(10)
+            next(batches)
+        cluster.world.sleep(30)
+        assert cluster.get(handle.stats()).sampled == 4
+
+
 def test_a_write_whose_reply_is_lost_is_stored_once():
     with served(rb.Spec(1000, schema())) as cluster:
         handle = cluster.program().handle
@@ -230,18 +244,25 @@ def test_a_shard_that_was_down_does_not_starve_the_other():
         assert sorted(held(cluster, handle)) == list(range(11_000 - 400, 11_000))
 
 
+@contextlib.contextmanager
+def times_out(cluster, stopped):
+    began = cluster.world.now
+    with pytest.raises(rb.NotReady, match=f"Shard {stopped} is running, but has not answered"):
+        yield
+    assert 2 <= cluster.world.now - began < 2.6
+
+
+@pytest.mark.parametrize("is_writing", [False, True])
 @pytest.mark.parametrize("sampler", [rb.Uniform(), QUEUE], ids=["uniform", "queue"])
-def test_sample_times_out_unless_its_own_leader_is_stopped(sampler):
+def test_sample_times_out_while_another_shard_than_its_leader_is_stopped(sampler, is_writing):
     with served(rb.Spec(100, schema(), sampler=sampler), shards=2) as cluster:
-        handle = cluster.program(is_near=False).handle
-        cluster.get(handle.store(rows(range(50))))
-        cluster.shards[1].pause(15)
-        refs = [handle.sample(4, timeout=2) for _ in cluster.shards]  # each leads one
-        cluster.world.sleep(2.6)
-        ready = [ref for ref in refs if ref.pickled is not None]
-        assert len(ready) == 1
-        with pytest.raises(rb.NotReady, match="Shard 1 is running, but has not answered"):
-            cluster.get(ready[0])
+        program = cluster.program(is_near=False)
+        cluster.get(program.handle.store(rows(range(50))))
+        cluster.shards[stopped := 1 - program.client.lead()].pause(15)
+        if is_writing:  # which the read must see
+            program.handle.store(rows(range(50, 60)))
+        with times_out(cluster, stopped):
+            cluster.get(program.handle.sample(4, timeout=2))
 
 
 @pytest.mark.parametrize("stopped", [0, 1])
@@ -250,7 +271,5 @@ def test_batches_times_out_whichever_shard_is_stopped(stopped):
         handle = cluster.program().handle
         cluster.get(handle.store(rows(range(50))))
         cluster.shards[stopped].pause(15)
-        began = cluster.world.now
-        with pytest.raises(rb.NotReady, match=f"Shard {stopped} is running, but has not answered"):
+        with times_out(cluster, stopped):
             next(handle.batches(4, timeout=2))
-        assert 2 <= cluster.world.now - began < 2.6
