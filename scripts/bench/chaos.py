@@ -201,9 +201,8 @@ class Chaos:
         # A write that dies with its writer may have evicted rows without taking their place.
         self.ledger = Ledger(options.shards, SHARD_ROWS - BURST * BURSTS_IN_FLIGHT)
         self.context = multiprocessing.get_context("forkserver")
-        self.context.set_forkserver_preload(
-            ["raybuffer.service.cluster.launch"]
-        )  # torch is slow to load
+        # torch is slow to load.
+        self.context.set_forkserver_preload(["raybuffer.service.cluster.launch"])
         self.signals = self.context.RawArray("q", 2)
         self.everyone, self.kills, self.recoveries = [], Counter(), []
         self.memory = defaultdict(list)

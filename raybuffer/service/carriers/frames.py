@@ -81,7 +81,8 @@ class Parser:
         self.space = self.space[nbytes:]
         if self._frame is not None:
             return [] if self.space else [self._end_frame()]
-        unread, ended = self._start[: len(self._start) - len(self.space)], []
+        unread = self._start[: len(self._start) - len(self.space)]
+        ended: list[tuple[int, Any]] = []
         while len(unread) >= PREFIX.size:
             body = self._begin_frame(unread)
             given = unread[PREFIX.size : PREFIX.size + len(body)]
