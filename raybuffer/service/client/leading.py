@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from raybuffer.core.errors import Error
 from raybuffer.core.read.requests import Delivery, Fetch, fetched_view
 from raybuffer.core.ring.ids import shards_of
 from raybuffer.core.rows.layout import Layout, layout_of
@@ -58,9 +59,12 @@ class Leading:
             Read(spec, view or spec.view, n, slots=delivery.slots),
         )
         try:
-            block = await planner.insist(
-                planner.draw if is_paid else planner.attempt, read, Wait(timeout)
-            )
+            attempt = planner.draw if is_paid else planner.attempt
+            block = await planner.insist(attempt, read, Wait(timeout), costs=not is_paid)
+        except Error:
+            if is_paid:
+                planner.refund(n, None)
+            raise
         finally:
             sender.flush()
         return results.batch(read.view, block.packed() or [], delivery)

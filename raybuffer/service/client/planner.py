@@ -27,15 +27,15 @@ class Planner:
         self._client, self._sender, self._news = client, sender, news
         self.drawing = Drawing(client, news)
 
-    async def insist(self, attempt: Any, read: Read, wait: Wait) -> Block:
-        """Repeats an attempt until it gives a block."""
+    async def insist(self, attempt: Any, read: Read, wait: Wait, costs: bool = True) -> Block:
+        """Repeats an attempt until it gives a block. One that `costs` is undone if given up."""
         client = self._client
         while True:
             task = client.background.spawn(attempt(read))
             try:
                 outcome = await client.answered(task, wait)
             except BaseException:
-                task.add_done_callback(partial(self.undo_attempt, read))
+                task.add_done_callback(partial(self.undo_attempt, read) if costs else self.salvage)
                 raise
             if isinstance(outcome, Block):
                 return outcome
