@@ -273,3 +273,19 @@ def test_batches_times_out_whichever_shard_is_stopped(stopped):
         cluster.shards[stopped].pause(15)
         with times_out(cluster, stopped):
             next(handle.batches(4, timeout=2))
+
+
+def test_a_sample_that_times_out_at_its_leader_costs_no_credit():
+    with served(rb.Spec(128, schema(), limit=rb.Limit(1, 1)), shards=2) as cluster:
+        program = cluster.program()
+        cluster.get(program.handle.store(rows(range(64))))
+        leader = cluster.shards[program.client.lead()]
+        ref = program.handle.sample(4, timeout=2)
+        while not leader.server.host.shard.ring.state.drawn:  # until it has been paid for
+            cluster.world.sleep(1e-5)
+        cluster.shards[1 - program.client.lead()].pause(15)
+        with pytest.raises(rb.NotReady):
+            cluster.get(ref)
+        leader.kill()
+        cluster.world.sleep(20)
+        assert cluster.get(program.handle.stats()).sampled == 0
