@@ -9,10 +9,9 @@ import numpy as np
 from raybuffer.core.write.router import Router
 from raybuffer.core.write.writer import Writer
 from raybuffer.service import host
-from raybuffer.service.client import admission, reader, sink
+from raybuffer.service.client import admission, planner, reader, sink
 from raybuffer.service.client.client import Client
 from raybuffer.service.client.drawing import Drawing
-from raybuffer.service.client.planner import Planner
 from raybuffer.service.client.remote import Remote
 from raybuffer.service.protocol import Ping, Stored
 from raybuffer.service.shard.changes import Changes
@@ -37,7 +36,8 @@ no_reopening = mock.patch.object(host, "_REOPEN_SECONDS", 1e6)
 no_timeout_on_silence_in_sample = mock.patch.object(Client, "answered", lambda _, task, __: task)
 no_timeout_on_silence_in_batches = mock.patch.object(reader, "SILENCE_SECONDS", 1e6)
 no_cut_at_a_gap = mock.patch.object(admission, "_gap", lambda _: Ping())
-no_refunds = mock.patch.object(Planner, "refund", lambda *_: None)
+no_refunds = mock.patch.object(planner.Planner, "refund", lambda *_: None)
+no_limit_on_readers = mock.patch.object(planner, "batches_allowed", lambda *terms: terms[-1])
 no_limit_on_writers = mock.patch.object(sink, "rows_allowed", lambda *_: 1000)
 no_check_for_overwritten_rows = mock.patch.object(Mapping, "floor", lambda _: 0)
 

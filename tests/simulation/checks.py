@@ -150,11 +150,14 @@ class Audit:
         """The guide's bounds: each side may overshoot by a call, and a writer by half the slack."""
         limit = self.spec.limit
         ratio, slack = limit.samples_per_insert, slack_of(limit)
-        least = -slack - len(readers) * MOST_SAMPLES
+        changes = list(itertools.pairwise(self.ledger.counts))
+        # A reader that is slow to pay loses its turn, and its call may be for several batches.
+        a_call = max(after.drawn - before.drawn for before, after in changes)
+        least = -slack - MOST_SAMPLES - (len(readers) - 1) * a_call
         refunds = len(readers) * (2 * slack + MOST_PREFETCH * MOST_SAMPLES)
         a_write = ratio * (MOST_ROWS + 2 * self.spec.view.span)
         most = slack + len(writers) * (slack / 2 + a_write) + refunds
-        for before, after in itertools.pairwise(self.ledger.counts):
+        for before, after in changes:
             balance = ratio * (after.made - limit.min_size) - after.drawn
             if after.drawn > before.drawn and not after.is_outage:
                 assert balance >= least, f"Readers ran ahead, to a balance of {balance}."

@@ -51,6 +51,7 @@ CAUGHT_BY_THE_AUDIT = {
     "no_renewal_of_leases": ("living writer was cut", {"spec": _WINDOWS}),
     "no_cut_at_a_gap": ("across a gap|should not exist", {"spec": _RATIO}),
     "no_refunds": ("paid for", {"spec": _RATIO, "upsets": 0}),
+    "no_limit_on_readers": ("Readers ran ahead", {"spec": _RATIO}),
     "no_limit_on_writers": ("Writers ran ahead", {"spec": _RATIO}),
     "no_check_for_overwritten_rows": ("another's id|torn", {"spec": rb.Spec(24, schema())}),
 }
