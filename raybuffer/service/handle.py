@@ -16,7 +16,7 @@ from raybuffer.service.client.client import Client
 from raybuffer.service.client.remote import Remote
 from raybuffer.service.client.results import Arriving
 from raybuffer.service.cluster import private_ray
-from raybuffer.service.cluster.ray_link import FORKED, RayLink, check_process
+from raybuffer.service.cluster.ray_link import FORKED, RayLink, TaskBackground, check_process
 from raybuffer.service.cluster.teardown import tear_down
 from raybuffer.service.options import Placement
 from raybuffer.service.protocol import SHUT_DOWN
@@ -92,7 +92,7 @@ def _client_of(recipe: Recipe, actors: list[Any]) -> Client:
     key = recipe.token, id(actors[0]) if is_far else ray.get_runtime_context().get_job_id()
     if (client := _CLIENTS.get(key)) is None or client.ended is not None:
         link = RayLink(recipe, dict(enumerate(actors)))
-        client = _CLIENTS[key] = Client(link, background.of_this_process())
+        client = _CLIENTS[key] = Client(link, TaskBackground(background.of_this_process(), link))
         if recipe.noted(0, "restarts") is None:  # or a call to its actors might never end
             client.end("The buffer was shut down, or is on another Ray cluster than this process.")
     return client

@@ -19,7 +19,7 @@ from raybuffer.service.client.link import Link
 from raybuffer.service.client.news import News
 from raybuffer.service.recipe import Recipe
 from raybuffer.service.shard.durable import Durable
-from raybuffer.service.shard.promises import Promises
+from raybuffer.service.shard.mailbox import Mailbox
 from raybuffer.service.shard.shard import Shard
 from raybuffer.service.shared_memory import Whereabouts
 from raybuffer.service.wait import Wait
@@ -39,7 +39,7 @@ class Host:
         self.obstacle: Error | None = None  # why there is no shard
         self.connected: Collection[int] = ()  # the clients whose sockets are open
         self._background = Background(asyncio.get_event_loop())
-        self._client, self._promises = Client(link, self._background, index), Promises()
+        self._client, self._mailbox = Client(link, self._background, index), Mailbox()
         self._news_of = lru_cache(4096)(News)
         is_restart = recipe.noted(index, "restarts") is not None
         self._open()
@@ -56,7 +56,7 @@ class Host:
         """The job comes by a Ray call, never by a socket."""
         job = Job(*pickle.loads(pickled))
         self._client.check()
-        promised = job.promise and await self._promises.value(job.promise)
+        promised = job.promise and await self._mailbox.value(job.promise)
         spec = self.recipe.spec if self.shard is None else self.shard.ring.spec
         leading = Leading(self._client, self._news_of(*job.handle), spec, promised)
         if job.verb != "save":
@@ -77,7 +77,7 @@ class Host:
         """Fails every waiting call, and frees the memory even if readers still map it."""
         shard, self.shard = self.shard, None
         self._client.end(p.SHUT_DOWN)
-        self._promises.close()
+        self._mailbox.close()
         for task in self._tasks:
             task.cancel()
         if shard is not None:
@@ -96,7 +96,7 @@ class Host:
 
                 usable_device(device)
             durable = Durable(self.recipe, self.index, self.keeper)
-            self.shard, self.obstacle = Shard(durable, self._promises, self.node), None
+            self.shard, self.obstacle = Shard(durable, self._mailbox, self.node), None
         except Error as error:  # raised from the constructor, it would end the actor for good
             self.obstacle = error
 

@@ -29,7 +29,7 @@ class Wait:
         if self._timeout is not None and waited >= self._timeout:
             raise NotReady(f"{why()} (Waited {self._timeout:g} s.)")
         if waited >= self._explain_at:
-            self._explain_at *= 3
+            self._explain_at = 3 * waited
             logger.warning("%s (Still waiting after %.0f s.)", why(), waited)
         return min(self._explain_at, math.inf if self._timeout is None else self._timeout) - waited
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import ray
 
 import raybuffer as rb
+from raybuffer.service.client import remote
 from tests.contract.holders import BRIEFLY, PATIENCE, Resolved, held_by
 from tests.contract.rows import first_batch, held, served, steps, write
 
@@ -114,3 +115,42 @@ def test_one_handle_serves_many_threads(make):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(0, 400, 100)))
     assert sorted(held(buffer)) == [s + step for s in range(0, 400, 50) for step in range(10)]
+
+
+def test_threads_that_share_a_new_handle_join_no_window_across_a_gap(make):
+    buffer = make(4000, view=rb.Window(2))
+    for turn in range(10):
+        twin = pickle.loads(pickle.dumps(buffer.raw))
+
+        def work(start, twin=twin):
+            ray.get([twin.store(steps([start + step]), stream=start) for step in range(8)])
+
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(work, range(100 * turn, 100 * turn + 40, 10)))
+    windows = served(buffer)
+    assert len(windows) == 10 * 4 * 7 and all(later == first + 1 for first, later in windows)
+
+
+def test_a_later_write_does_not_overtake_a_get(make):
+    buffer = make(4)
+    buffer.get(buffer.store(steps(range(4))))  # which compiles its loops
+    for start in range(4, 40, 8):
+        earlier = buffer.raw.get(buffer.store(steps(range(start, start + 4))))
+        buffer.raw.store(steps(range(start + 4, start + 8)))
+        assert ray.get(earlier)["obs"].tolist() == list(range(start, start + 4))
+
+
+def test_a_cancelled_sample_takes_no_row_from_a_queue(make):
+    buffer = make(sampler=rb.Queue())
+    ray.cancel(cancelled := buffer.raw.sample(4))
+    assert ray.wait([cancelled], timeout=PATIENCE)[0]
+    buffer.store(steps(range(4)))
+    time.sleep(0.1)
+    assert sorted(buffer.sample(4)["obs"].tolist()) == [0, 1, 2, 3]
+
+
+def test_refs_that_nobody_waits_for_are_bounded(make, monkeypatch):
+    monkeypatch.setattr(remote, "MOST_UNACKNOWLEDGED_CALLS", 8)
+    handle = make().raw
+    refs = [handle.store(steps([value])) for value in range(300)]
+    assert len(ray.wait(refs, num_returns=300, timeout=0)[1]) <= 2 * 8

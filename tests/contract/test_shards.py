@@ -1,7 +1,10 @@
 """How rows are divided among shards."""
 
+import itertools
+
 import numpy as np
 import pytest
+import ray
 
 import raybuffer as rb
 from tests.contract.holders import held_by
@@ -66,3 +69,13 @@ def test_a_stream_that_must_stay_put_warns_that_it_leaves_shards_empty(make):
             write(writer, range(start, start + 5), terminated=[start])
         buffer.sample(1)
     assert sorted(sizes(buffer))[-2:] == [0, 30 // make.shards]
+
+
+def test_samples_that_are_under_way_together_are_split_independently(make):
+    buffer = make(100)
+    buffer.store(steps(range(100)))
+    shards = [
+        batch.ids.item() >> 53 for batch in ray.get([buffer.raw.sample(1) for _ in range(300)])
+    ]
+    changes = sum(a != b for a, b in itertools.pairwise(shards))
+    assert abs(changes - 300 * (1 - 1 / make.shards)) < 53  # six deviations

@@ -16,7 +16,7 @@ from raybuffer.service.client import results
 from raybuffer.service.recipe import Recipe
 from raybuffer.service.shard import journal
 from raybuffer.service.shard.durable import Durable
-from raybuffer.service.shard.promises import Promises
+from raybuffer.service.shard.mailbox import Mailbox
 from raybuffer.service.shard.shard import Shard
 from tests.faults.images import Host, every_image
 from tests.faults.rows import rows, schema
@@ -164,7 +164,7 @@ def start(monkeypatch):
         monkeypatch.setattr(Recipe, "note", lambda *call: host.notes.update([call[2:]]))
         monkeypatch.setattr(Recipe, "noted", lambda _, index, key: host.notes.get(key))
         recipe = Recipe("token", None, spec, rb.Placement(), None, None, None)
-        return Shard(Durable(recipe, 0, host), Promises(), "node"), host
+        return Shard(Durable(recipe, 0, host), Mailbox(), "node"), host
 
     return start
 

@@ -139,6 +139,7 @@ def test_a_frame_that_ends_early_is_logged(replay, logged):
         {"lanes": np.zeros(2, np.int64)},
         {"flags": np.zeros(200, np.uint8)},
         {"keys": np.zeros((1, 1), np.int64)},
+        {"keys": np.zeros(2, np.int64)},
         {"priorities": np.array([1, -1.0])},
         {
             "rows": (

@@ -184,7 +184,11 @@ class SimulatedLink:
     def silence(self, ref):
         pass
 
-    def ready(self, refs):
+    def ready(self, refs, seconds=0):
+        world = self.process.world
+        end = world.now + seconds
+        while world.now < end and any(ref.pickled is None for ref in refs):
+            world.sleep(0.002)
         return [ref for ref in refs if ref.pickled is not None]
 
     def hang_up(self):

@@ -26,6 +26,8 @@ def is_sound(chunk: Chunk) -> bool:
             return False
     if rows and chunk.lanes.view(np.uint32).max() >= len(chunk.keys):
         return False
+    if len(set(chunk.keys.tolist())) < len(chunk.keys):
+        return False
     if chunk.priorities is not None and (np.isinf(chunk.priorities) | (chunk.priorities < 0)).any():
         return False
     return refs_fit(layout, refs, len(blobs))

@@ -240,7 +240,10 @@ class _Visitor(_End):
         task.add_done_callback(self._calls.discard)
 
     async def _reply(self, serial: int, call: Call) -> None:
-        self._send(frames.encode(await self._listener.answer(call), serial))
+        try:
+            self._send(frames.encode(await self._listener.answer(call), serial))
+        except Exception as error:  # the client then repeats its call
+            self._refuse(f"its call could not be answered: {error!r}")
 
 
 def _ports() -> range:

@@ -44,11 +44,11 @@ class Admission:
         self.held: set[_Attempt] = set()
 
     def submit(
-        self, shard: int, change: Any, timeout: float | None = None, leader: Any = None
+        self, shard: int, change: Any, timeout: float | None = None, first: Any = None
     ) -> asyncio.Future[Any]:
-        """`leader` is the result of the piece that this one is admitted with."""
+        """`first` is the result of its store's first piece, with which it is admitted."""
         attempt, previous = _Attempt(self._client.background.loop), self._latest.get(shard)
-        work = self._run(attempt, shard, change, previous, self._attempts.get(leader), timeout)
+        work = self._run(attempt, shard, change, previous, self._attempts.get(first), timeout)
         attempt.task = self._client.background.spawn(work)
         self._latest[shard] = self._attempts[attempt.result] = attempt
         return attempt.result
@@ -65,16 +65,16 @@ class Admission:
         shard: int,
         change: Any,
         previous: _Attempt | None,
-        leader: _Attempt | None,
+        first: _Attempt | None,
         timeout: float | None,
     ) -> None:
         connection, wait, is_dropped = self._client.connections[shard], Wait(timeout), False
-        for earlier in filter(None, (previous, leader)):
+        for earlier in filter(None, (previous, first)):
             await earlier.tried.wait()
         try:
             if isinstance(change, p.Append):
-                await self._follow(attempt, previous, leader, wait)
-                result = await self._append(attempt, shard, change, leader is not None, wait)
+                await self._follow(attempt, previous, first, wait)
+                result = await self._append(attempt, shard, change, first is not None, wait)
             else:
                 result = await connection.ask(change)
         except Error as error:
@@ -93,13 +93,13 @@ class Admission:
         attempt.tried.set()
 
     async def _follow(
-        self, attempt: _Attempt, previous: _Attempt | None, leader: _Attempt | None, wait: Wait
+        self, attempt: _Attempt, previous: _Attempt | None, first: _Attempt | None, wait: Wait
     ) -> None:
-        earlier = [each for each in (previous and previous.task, leader and leader.result) if each]
+        earlier = [each for each in (previous and previous.task, first and first.result) if each]
         while earlier := [each for each in earlier if not each.done()]:
             await asyncio.wait(earlier, timeout=self._hold(attempt, wait))
-        if leader is not None:
-            p.unwrap(leader.result.result())
+        if first is not None:
+            p.unwrap(first.result.result())
 
     async def _append(
         self, attempt: _Attempt, shard: int, append: p.Append, has_credit: bool, wait: Wait

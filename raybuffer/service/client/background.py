@@ -17,7 +17,7 @@ Value = TypeVar("Value")
 
 
 class Bell(set[Callable[[], Any]]):
-    """Those who wait for something that the background thread does."""
+    """Wakes the other threads that wait for something that the background thread does."""
 
     def ring(self, *_: Any) -> None:
         for wake in list(self):

@@ -47,6 +47,7 @@ class Client:
         self.promises = Promises(self.id, link, self.connections)
         self.readers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.leftovers: list[Any] = []  # samples taken from a queue that no caller has had
+        self.last_split: tuple[Any, int] = None, 0  # its seed, and the reads before that had it
         self.ended: str | None = None
         self._senders: weakref.WeakSet[Any] = weakref.WeakSet()  # those that have had open streams
         self._own_shard = self.id % self.shards if own_shard is None else own_shard
@@ -237,7 +238,7 @@ class Client:
 
     def _is_in_use(self) -> bool:
         is_waiting = self._watched or any(each.is_busy for each in self.connections)
-        is_owing = self._leased or self.promises.kept or self._turns.locked()
+        is_owing = self._leased or self.leftovers or self.promises.kept or self._turns.locked()
         return bool(is_waiting or is_owing) or time.monotonic() - self._used < _IDLE_SECONDS
 
     def _look_after_connections(self) -> None:

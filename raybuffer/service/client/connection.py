@@ -1,6 +1,7 @@
 """A client's requests to one shard: numbered, sent in order, and repeated until answered."""
 
 import asyncio
+import logging
 import time
 from collections import deque
 from collections.abc import Callable
@@ -16,6 +17,8 @@ from raybuffer.service.carriers import Carrier
 from raybuffer.service.carriers.frames import BadFrame
 from raybuffer.service.client.background import Background
 from raybuffer.service.client.link import Link
+
+logger = logging.getLogger("raybuffer")
 
 DOWN: Any = object()  # the result of a request that did not wait for a shard that is down
 
@@ -180,6 +183,9 @@ class Connection:
             except BadFrame as error:
                 refusal = SchemaError(f"This is too much for one call: {error}. Nothing was done.")
                 return [p.Failure.of(refusal)] * len(call.requests)
+            except Exception as error:  # such as a lack of memory, which must not stop later calls
+                logger.exception("A call to shard %d failed.", self.index)
+                return [p.Failure.of(error)] * len(call.requests)
             self.failing_since = self.failing_since or time.monotonic()
             await asyncio.sleep(pause)
             pause = min(2 * pause, _RETRY_SECONDS[1])

@@ -107,7 +107,10 @@ class Drawing:
         """Seeded by the shards' own state, so that a read is the same whoever plans it."""
         if not read.is_repeatable or self._client.shards == 1:
             return self._client.rng
-        return np.random.default_rng([whole.generator, whole.size, whole.made])
+        # Reads that are under way together all see one state, and must still differ.
+        seed, (last, repeats) = (whole.generator, whole.size, whole.made), self._client.last_split
+        self._client.last_split = seed, repeats + 1 if seed == last else 0
+        return np.random.default_rng([*seed, self._client.last_split[1]])
 
     async def _try(self, read: Read, batches: int) -> Block | Census | None:
         """None if a shard no longer had what it was counted to have."""

@@ -30,5 +30,5 @@ class Link(Protocol):
     def silence(self, ref: Any) -> None:
         """Keeps Ray from reporting the ref's error if the ref is dropped unread."""
 
-    def ready(self, refs: list[Any]) -> list[Any]:
-        """Those of the refs that have their value or their error."""
+    def ready(self, refs: list[Any], seconds: float = 0) -> list[Any]:
+        """Those of the refs that have their value or their error. It waits that long for all."""

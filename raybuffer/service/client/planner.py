@@ -49,7 +49,7 @@ class Planner:
             if isinstance(outcome, Block):
                 self._sender.tally(p.Tally(outcome.unused))
             return outcome
-        paid = await self.claim(read)
+        paid = await self.reserve(read)
         if isinstance(paid, Census) or read.spec.sampler.takes_rows:
             return paid
         outcome = Census()
@@ -64,7 +64,7 @@ class Planner:
         """It spends no credit, and is not counted."""
         return await self.drawing.draw(read, self.drawing.most_batches(read))
 
-    async def claim(self, read: Read) -> Outcome:
+    async def reserve(self, read: Read) -> Outcome:
         """Takes a queue's rows, or a ratio's credit. The second is a block without samples."""
         client = self._client
         await self._sender.pass_held()

@@ -10,6 +10,7 @@ from raybuffer.service.client.link import Link
 from raybuffer.service.protocol import Fulfil
 
 _REPEAT_SECONDS = 1
+_MOST_REPEATS = 128  # at a time
 
 
 class Promise(NamedTuple):
@@ -43,13 +44,22 @@ class Promises:
         for ref in self._link.ready(list(self.kept)) if self.kept else ():
             del self.kept[ref]
 
+    async def fall_below(self, most: int) -> None:
+        """Those at a shard that is down do not count."""
+        while sum(kept.connection.failing_since is None for kept in self.kept.values()) >= most:
+            await asyncio.sleep(0.02)
+            self.forget_ready()
+
     def repeat(self) -> None:
-        """For a shard that has restarted since it was sent a value."""
+        """For a shard that has restarted since it was sent a value. It may only be slow, though."""
         self.forget_ready()
         since = time.monotonic() - _REPEAT_SECONDS
-        for ref, kept in list(self.kept.items()):
-            if kept.sent_at < since and kept.answer.done():
-                self._send(ref, kept.connection, kept.fulfil)
+        late = [
+            ref for ref, kept in self.kept.items() if kept.sent_at < since and kept.answer.done()
+        ]
+        for ref in late[:_MOST_REPEATS]:
+            kept = self.kept.pop(ref)
+            self._send(ref, kept.connection, kept.fulfil)
 
     def _send(self, ref: Any, connection: Connection, fulfil: Fulfil) -> None:
         self.kept[ref] = _Kept(connection, fulfil, time.monotonic(), connection.ask(fulfil))

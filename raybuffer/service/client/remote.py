@@ -32,10 +32,11 @@ from raybuffer.service.client.admission import is_limited
 from raybuffer.service.client.background import Errand
 from raybuffer.service.client.client import Client
 from raybuffer.service.client.drawing import Read, needs_no_shard
+from raybuffer.service.client.earlier import EarlierReads
 from raybuffer.service.client.leading import Job, Leading, declare
 from raybuffer.service.client.mappings import may_map
 from raybuffer.service.client.news import News
-from raybuffer.service.client.planner import Planner
+from raybuffer.service.client.planner import Outcome, Planner
 from raybuffer.service.client.promises import Promise
 from raybuffer.service.client.reader import Reader
 from raybuffer.service.client.sender import Parcel, Sender
@@ -50,6 +51,8 @@ _MOST_UNSENT_UPDATES = 1 << 18
 _MOST_MAPPED_BYTES = 256 << 10  # a larger copy is left to a shard, so that `sample` returns at once
 _CALLS_BEFORE_MAPPING = 2  # a handle that reads only once or twice need not map anything
 _MAPPING_SECONDS = 2  # between tries
+# How long a change waits for an earlier read. A sample may itself be waiting for that change.
+_READ_SECONDS, _SAMPLE_SECONDS = 1.0, 0.05
 
 
 class Remote(Verbs):
@@ -58,6 +61,7 @@ class Remote(Verbs):
         self._stream_salt = secrets.token_bytes(16)
         self._updates = self._samples = 0
         self._map_at = 0.0
+        self._reads = EarlierReads(client)
         self._start(spec)
 
     def stats(self) -> Any:
@@ -169,11 +173,15 @@ class Remote(Verbs):
         self._check()
         is_settled = self._sender.is_idle and not (self._sender.has_tallies and verb != "sample")
         promise = self._job(verb, *arguments, shard=shard, waits=not is_settled)
+        self._reads.add(promise.ref, _SAMPLE_SECONDS if verb == "sample" else _READ_SECONDS)
         return promise.ref if is_settled else self._promise(promise, settle)
 
     def _change(
         self, content: Any, nbytes: int = 0, timeout: float | None = None, wants_ids: bool = False
     ) -> Any:
+        # The samples of a queue, or under a ratio, often wait for a store.
+        is_awaited = isinstance(content, Chunk) and is_limited(self._spec)
+        self._reads.let_pass(_SAMPLE_SECONDS if is_awaited else 0)
         client, promise = self._client, self._job("pass_on")
 
         def on_done(outcome: Any) -> None:
@@ -204,6 +212,10 @@ class Remote(Verbs):
     def _wait_for_room(self, timeout: float | None) -> None:
         why = "A rate limit or a full queue holds them: is the learner running?"
         self._sender.wait_below(MOST_UNACKNOWLEDGED_CALLS, MOST_UNACKNOWLEDGED_BYTES, timeout, why)
+        client = self._client
+        if len(client.promises.kept) >= MOST_UNACKNOWLEDGED_CALLS:  # the refs lag behind the rows
+            fewer = partial(client.promises.fall_below, MOST_UNACKNOWLEDGED_CALLS // 2)
+            client.call(lambda: client.answered(client.background.spawn(fewer()), Wait(timeout)))
 
     def _write(self, chunk: Chunk, timeout: float | None, want_ids: bool) -> Any:
         self._wait_for_room(timeout)
@@ -233,23 +245,25 @@ class Remote(Verbs):
     def _draw(self, n: int, view: View, timeout: float | None, delivery: Delivery) -> Any:
         self._check()
         spec, delivery = self._spec, _for_wire(delivery)
-        read, own_view = (
-            Read(spec, view, n, slots=delivery.slots),
-            None if view is spec.view else view,
-        )
+        read = Read(spec, view, n, slots=delivery.slots)
         if self._draws_alone and not delivery.slots and (parts := self._draw_mapped(read)):
             return self._client.link.put(results.batch(view, parts, delivery))
+        job = "sample", n, None if view is spec.view else view, timeout, delivery
         if not is_limited(spec):
-            return self._read("sample", n, own_view, timeout, delivery, timeout=timeout)
+            return self._read(*job, timeout=timeout)
+        promise = self._job(*(("pass_on", view, delivery) if spec.sampler.takes_rows else job))
 
-        async def claim() -> p.Dealt | None:
-            block = await self._planner.insist(self._planner.claim, read, Wait(timeout))
+        async def attempt(read: Read) -> Outcome:
+            if self._client.link.ready([promise.ref]):
+                raise Closed("This read was cancelled.")
+            return await self._planner.reserve(read)
+
+        async def reserve() -> p.Dealt | None:
+            block = await self._planner.insist(attempt, read, Wait(timeout))
             self._sender.flush()
             return p.Dealt(block.packed() or []) if spec.sampler.takes_rows else None
 
-        if spec.sampler.takes_rows:
-            return self._promise(self._job("pass_on", view, delivery), claim)
-        return self._promise(self._job("sample", n, own_view, timeout, delivery), claim)
+        return self._reads.add(self._promise(promise, reserve), _SAMPLE_SECONDS)
 
     def _draw_mapped(self, read: Read) -> list[p.Samples] | None:
         """It is quicker than a call, and costs the shards nothing."""

@@ -183,8 +183,8 @@ class Sender:
         ):
             for shard, rows, piece in self._route(part):
                 # A store that is split over shards is admitted once, with its first piece.
-                leader = sent[0][0] if sent and not self._is_writer else None
-                sent.append((self._append(shard, piece, None if leader else timeout, leader), rows))
+                first = sent[0][0] if sent and not self._is_writer else None
+                sent.append((self._append(shard, piece, None if first else timeout, first), rows))
         return sent
 
     def _route(self, chunk: Chunk) -> list[tuple[int, Any, Chunk]]:
@@ -193,10 +193,14 @@ class Sender:
         up = np.array([each.is_working for each in self._client.connections])
         return self.router.split(chunk, up) or [(self._client.lead(), None, chunk)]
 
-    def _append(self, shard: int, chunk: Chunk, *terms: Any) -> asyncio.Future[Any]:
+    def _append(
+        self, shard: int, chunk: Chunk, timeout: float | None = None, first: Any = None
+    ) -> asyncio.Future[Any]:
         append = p.Append.of(chunk)
-        is_bare = chunk.priorities is None is chunk.cuts and not chunk.layout.outside
-        result = self._submit(shard, append, chunk.nbytes, self._is_writer and is_bare, *terms)
+        is_bare = chunk.priorities is None and chunk.cuts is None and not chunk.layout.outside
+        result = self._submit(
+            shard, append, chunk.nbytes, self._is_writer and is_bare, timeout, first
+        )
         result.add_done_callback(partial(self._appended, shard, append))
         return result
 
@@ -216,12 +220,18 @@ class Sender:
             self._submit(shard, change, 16 * len(change.ids)).add_done_callback(self._release)
 
     def _submit(
-        self, shard: int, change: Any, nbytes: int, may_join: bool = False, *terms: Any
+        self,
+        shard: int,
+        change: Any,
+        nbytes: int,
+        may_join: bool = False,
+        timeout: float | None = None,
+        first: Any = None,
     ) -> asyncio.Future[Any]:
         if self._admission is None:
             result = self._client.connections[shard].ask(change, may_join=may_join)
         else:
-            result = self._admission.submit(shard, change, *terms)
+            result = self._admission.submit(shard, change, timeout, first)
         self._under_way[result] = shard, nbytes
         self._bytes += nbytes
         return result

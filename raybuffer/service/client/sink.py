@@ -113,9 +113,15 @@ class Routing:
         self._may_pin = client.shards > 1 and spec.view.crosses_episodes
 
     def begin(self, streams: int) -> None:
-        if self._client.shards > 1 and self._sender.router is None:
-            first = self._client.call(lambda: self._client.ask_first(p.Enlist(streams)))
-            self._sender.router = Router(self._spec, self._client.shards, first)
+        client, sender = self._client, self._sender
+
+        async def enlist() -> None:
+            first = await client.ask_first(p.Enlist(streams))
+            # Another thread may have been quicker, and its router knows where its streams are.
+            sender.router = sender.router or Router(self._spec, client.shards, first)
+
+        if client.shards > 1 and sender.router is None:
+            client.call(enlist)
 
     def warn_of_empty_shards(self) -> None:
         """Once, when a stream that cannot move has filled its shard."""

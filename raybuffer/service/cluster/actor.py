@@ -52,6 +52,9 @@ class Shard(Host):
         await self._listening
         return Conditions(self.node, room_for_rows(), self.shard.durable.crash_obstacle)
 
+    async def pause(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
     async def introduce(self) -> tuple[Recipe, Spec]:
         return self.recipe, self.recipe.spec if self.shard is None else self.shard.ring.spec
 

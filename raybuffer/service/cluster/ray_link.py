@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import os
+import time
+from collections.abc import Callable
 from typing import Any
 
 import ray
@@ -12,6 +14,7 @@ from raybuffer.core.errors import Closed, Error
 from raybuffer.service import notices
 from raybuffer.service.carriers import Carrier, frames
 from raybuffer.service.carriers.sockets import Door, SocketCarrier
+from raybuffer.service.client.background import Background, Bell
 from raybuffer.service.protocol import SHUT_DOWN, Call, Reply, Unreachable
 from raybuffer.service.recipe import Recipe, find_actor, is_through_client, is_up
 from raybuffer.service.shared_memory import Whereabouts
@@ -22,6 +25,7 @@ FORKED = (
     'Start it with the "spawn" method, or make it a Ray task.'
 )
 _RAY_ENDED = "Ray was shut down in this process, so this handle can no longer reach its buffer."
+_HOLD_CPU_SECONDS = 0.2
 _TRIES = 2  # at a door that a living shard still gives, before it is taken to be blocked
 
 _forks = {"is_from_ray": False}
@@ -87,6 +91,9 @@ class RayLink:
     def run(self, shard: int, job: bytes) -> Any:
         return self._actors[shard].run.remote(job)
 
+    def pause(self, seconds: float) -> Any:
+        return self._actors[0].pause.remote(seconds)
+
     def put(self, value: Any) -> Any:
         return ray.put(value)
 
@@ -94,10 +101,10 @@ class RayLink:
         if ray.is_initialized():
             ref.future()
 
-    def ready(self, refs: list[Any]) -> list[Any]:
+    def ready(self, refs: list[Any], seconds: float = 0) -> list[Any]:
         if not ray.is_initialized():
             return refs
-        return ray.wait(refs, num_returns=len(refs), timeout=0, fetch_local=False)[0]
+        return ray.wait(refs, num_returns=len(refs), timeout=seconds, fetch_local=False)[0]
 
     async def call(self, shard: int, method: str, *arguments: Any) -> Any:
         """Ray repeats it after a crash, so it fails only if the shard has gone for good."""
@@ -137,6 +144,31 @@ class RayLink:
             except ValueError:
                 raise Closed(SHUT_DOWN) from None
         return self._actors[shard]
+
+
+class TaskBackground(Background):
+    """Ray lends a task's CPU to other tasks only while it waits for a ref, and the task that this
+    one waits for may need that CPU. So here a long wait is also a wait for a ref."""
+
+    def __init__(self, shared: Background, link: RayLink) -> None:
+        self.loop, self._tasks, self._link = shared.loop, shared._tasks, link
+
+    def block(self, bell: Bell, is_over: Callable[[], bool], seconds: float) -> None:
+        if not _is_plain_task():
+            return super().block(bell, is_over, seconds)
+        end = time.monotonic() + seconds
+        super().block(bell, is_over, min(seconds, _HOLD_CPU_SECONDS))
+        if not is_over() and (left := end - time.monotonic()) > 0:
+            pause = [self._link.pause(left)]
+            while not (is_over() or self._link.ready(pause, 0.02)) and time.monotonic() < end:
+                continue
+
+
+def _is_plain_task() -> bool:
+    if not ray.is_initialized() or ray.util.client.ray.is_connected():
+        return False
+    context = ray.get_runtime_context()
+    return context.worker.mode == ray.WORKER_MODE and context.worker.actor_id.is_nil()
 
 
 class RayCalls:

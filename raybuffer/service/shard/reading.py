@@ -23,7 +23,9 @@ def draw(ring: Ring, request: Draw, spare_rng: np.ndarray) -> Drawn:
         view = view_for_call(spec, type(view)(**request.view))
     census, is_distinct = ring.census(view), spec.sampler.is_distinct
     token = None if ring.layout is None else token_of(ring)
-    if not sizes or spec.sampler.takes_rows or census.asked < (max(sizes) if is_distinct else 1):
+    if sizes and spec.sampler.takes_rows:
+        raise ConfigError("The buffer was reset under this read, and is now a queue.")
+    if not sizes or census.asked < (max(sizes) if is_distinct else 1):
         return Drawn(census, None, token)
     check_size(ring, view, sum(sizes) + request.spares, is_mapped=request.mapped == token)
     spares = min(request.spares, census.asked) if is_distinct else request.spares

@@ -21,7 +21,7 @@ from raybuffer.service.memory_files import why_unavailable
 from raybuffer.service.shard import reading
 from raybuffer.service.shard.changes import Changes
 from raybuffer.service.shard.durable import Durable
-from raybuffer.service.shard.promises import Promises
+from raybuffer.service.shard.mailbox import Mailbox
 from raybuffer.service.shard.receipts import Ticket
 from raybuffer.service.wait import Signal
 
@@ -32,8 +32,8 @@ _TURN_SECONDS = 1.5  # after which a turn runs out, in case its holder has died
 
 
 class Shard:
-    def __init__(self, durable: Durable, promises: Promises, node: str) -> None:
-        self.durable, self._promises, self._node = durable, promises, node
+    def __init__(self, durable: Durable, mailbox: Mailbox, node: str) -> None:
+        self.durable, self._mailbox, self._node = durable, mailbox, node
         self.changes = Changes(durable)
         self.unmapped = {why} if (why := why_unavailable()) else set()  # why readers cannot map it
         self.changed = Signal()
@@ -81,7 +81,7 @@ class Shard:
         shared_memory.announce(self.ring)
         self.changes.meter.tick(self.ring)
         self.durable.receipts.forget_silent(connected)
-        self._promises.expire(self.durable.receipts.accounts)
+        self._mailbox.expire(self.durable.receipts.accounts)
         if lapse := self.changes.leases.lapsed(self.ring, alive, time.monotonic()):
             self.apply(lapse)
         self.durable.replace_dead_keeper()
@@ -107,7 +107,7 @@ class Shard:
                     self.durable.commit()  # or a restart would make the same draws again
                 return drawn
             case p.Fulfil():
-                self._promises.fulfil(question.key, question.value)
+                self._mailbox.fulfil(question.key, question.value)
             case p.Find():
                 return reading.find(ring, question)
             case p.ListIds():

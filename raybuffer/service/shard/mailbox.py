@@ -12,10 +12,10 @@ from raybuffer.core.errors import Closed, Error
 from raybuffer.service.protocol import SHUT_DOWN, Failure, PromiseKey, unwrap
 from raybuffer.service.shard import receipts
 
-_UNCLAIMED_SECONDS = 5
+_UNCOLLECTED_SECONDS = 30
 
 
-class Promises:
+class Mailbox:
     def __init__(self) -> None:
         self._open: dict[PromiseKey, tuple[asyncio.Future[Any], float]] = {}
 
@@ -32,7 +32,7 @@ class Promises:
     def expire(self, clients: Container[int]) -> None:
         for key, (future, made) in list(self._open.items()):
             age = time.monotonic() - made
-            if future.done() and age > _UNCLAIMED_SECONDS:
+            if future.done() and age > _UNCOLLECTED_SECONDS:
                 del self._open[key]
             elif key[0] not in clients and age > receipts.FORGET_SECONDS:
                 self.fulfil(key, Failure.of(Error("The process that made this call is silent.")))
