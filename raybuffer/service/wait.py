@@ -10,7 +10,7 @@ from raybuffer.core.errors import NotReady
 
 logger = logging.getLogger("raybuffer")
 
-EXPLAIN_SECONDS = 10
+EXPLAIN_SECONDS = 10.0
 
 
 class Wait:

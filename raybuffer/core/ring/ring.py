@@ -224,9 +224,12 @@ class Ring(ABC):
 
     def refund(self, samples: int) -> None:
         """Takes back the charge for samples that were drawn ahead and never used."""
-        self.state.sampled -= samples
-        least = min(self.state.drawn, 0)  # a clear may have dropped the charge already
-        self.state.drawn = max(self.state.drawn - samples, least)
+        state = self.state
+        state.sampled -= samples
+        # A clear may have dropped the charge already. Without one, another shard may hold it.
+        if state.written < state.stored:
+            samples = min(samples, max(state.drawn, 0))
+        state.drawn -= samples
 
     def clear(self) -> None:
         if self.layout is not None:
