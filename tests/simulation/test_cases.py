@@ -191,6 +191,20 @@ def test_a_reader_pays_once_for_what_it_read_while_a_shard_was_down(killed):
         assert cluster.get(handle.stats()).sampled == 4
 
 
+@pytest.mark.parametrize("killed", [0, 1])
+def test_credit_returns_though_the_shard_that_was_paid_is_down(killed):
+    with served(rb.Spec(128, schema(), limit=rb.Limit(1, 1)), shards=2) as cluster:
+        handle = cluster.program().handle
+        cluster.get(handle.store(rows(range(64))))
+        with handle.batches(2, prefetch=2) as batches:
+            next(batches)
+            cluster.world.sleep(0.1)
+            cluster.shards[killed].kill(down=10)
+            assert len(handle) == 32
+        cluster.world.sleep(10)
+        assert sum(each.server.host.shard.ring.state.drawn for each in cluster.shards) == 2
+
+
 def test_a_write_whose_reply_is_lost_is_stored_once():
     with served(rb.Spec(1000, schema())) as cluster:
         handle = cluster.program().handle
