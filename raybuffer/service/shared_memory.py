@@ -17,13 +17,13 @@ from raybuffer.core.memory.storage import (
     FLOOR_ID,
     FLOOR_POSITION,
     HEAD,
-    ID_OFFSET,
     TAIL,
     TOKEN,
     Source,
     table_places,
 )
 from raybuffer.core.native import observe, publish
+from raybuffer.core.read.selection import Selection
 from raybuffer.core.ring.ring import Ring
 from raybuffer.core.rows.chunk import NO_BYTES
 from raybuffer.core.rows.layout import layout_of
@@ -31,7 +31,6 @@ from raybuffer.core.spec import Spec
 from raybuffer.service.memory_files import OpenFile, Site, why_unavailable
 
 EVERYTHING = 2**63 - 1  # the floor of memory that its shard has given up
-_NO_OFFSET = -(2**63)
 _STALE_NANOSECONDS = 1_500_000_000  # memory whose shard has been silent so long may be lost
 
 
@@ -54,10 +53,9 @@ def token_of(ring: Ring) -> tuple[int, int]:
 def announce(ring: Ring) -> None:
     """Says which rows are committed, and that their shard is alive."""
     if ring.layout is not None:
-        header, offset = ring.table.header, ring.table.id_offset()
+        header = ring.table.header
         header[BEAT] = time.monotonic_ns()
-        # They are read in the other order, so that a torn set spans too many rows, never too few.
-        publish(header, ID_OFFSET, _NO_OFFSET if offset is None else offset)
+        # They are read in the other order, so that a torn pair spans too many rows, never too few.
         publish(header, HEAD, ring.state.head)
         publish(header, TAIL, ring.state.tail)
 
@@ -97,7 +95,7 @@ class Mapping:
         arrays = carve(table, where.places)
         assert where.spec.schema is not None
         self.spec, layout = where.spec, layout_of(where.spec.schema)
-        self.header, self.slots = arrays["header"], len(arrays["ids"])
+        self.header, self._ids = arrays["header"], arrays["ids"]
         self._arena = where.arena and where.arena.open("rb")
         if self._arena:
             weakref.finalize(self, self._arena.close)
@@ -123,18 +121,18 @@ class Mapping:
         is_silent = abs(time.monotonic_ns() - self.header.item(BEAT)) > _STALE_NANOSECONDS
         return is_silent or self.header.item(TOKEN) != self.token[0]
 
-    def extent(self) -> tuple[int, int, int] | None:
-        """The oldest row's position and id, and how many rows there are. None if ids have gaps."""
-        header = self.header
-        tail, head, offset = (
-            observe(header, TAIL),
-            observe(header, HEAD),
-            observe(header, ID_OFFSET),
-        )
-        tail = max(tail, observe(header, FLOOR_POSITION))
-        if head == tail:
-            return tail, 0, 0
-        return None if offset == _NO_OFFSET or head < tail else (tail, tail + offset, head - tail)
+    def extent(self) -> tuple[int, int]:
+        """The oldest row's position, and how many rows there are."""
+        tail, head = observe(self.header, TAIL), observe(self.header, HEAD)
+        tail = max(tail, observe(self.header, FLOOR_POSITION))
+        return tail, max(head - tail, 0)
+
+    def rows_at(self, positions: np.ndarray, probability: float) -> Selection:
+        """A row that has been overwritten gets an id below any floor."""
+        slots = positions % len(self._ids)
+        ids = self._ids.take(slots)
+        ids[positions < observe(self.header, FLOOR_POSITION)] = -1
+        return Selection(ids, slots.astype(np.int32)[:, None], probability)
 
 
 def _why_no_ipc(error: BaseException) -> str:

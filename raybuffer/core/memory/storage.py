@@ -12,7 +12,7 @@ from raybuffer.core.rows.layout import Column, Layout, inline_view
 from raybuffer.core.spec import Spec, device_of
 
 # The header's words. A floor is published before any row below it is overwritten.
-TOKEN, FLOOR_ID, FLOOR_POSITION, HEAD, TAIL, ID_OFFSET, BEAT = range(7)
+TOKEN, FLOOR_ID, FLOOR_POSITION, HEAD, TAIL, BEAT = range(6)
 
 
 def table_places(spec: Spec, layout: Layout, slots: int) -> tuple[dict[str, Any], int]:
@@ -20,7 +20,7 @@ def table_places(spec: Spec, layout: Layout, slots: int) -> tuple[dict[str, Any]
     weighted, queued = spec.sampler.uses_priorities, spec.sampler.takes_rows
     return lay_out(
         [
-            ("header", (7,), np.int64),
+            ("header", (6,), np.int64),
             ("records", (0 if device_of(spec.storage) else slots, layout.row_bytes), np.uint8),
             ("refs", (slots, layout.references, 2), np.int64),
             ("ids", (slots,), np.int64),

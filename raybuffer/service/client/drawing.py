@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raybuffer.core.read.selection import Selection
 from raybuffer.core.read.splitting import Split, by_chance, distinct_sizes, fractions_of, shuffled
 from raybuffer.core.ring.limit import Census, lacking, total
 from raybuffer.core.spec import Rows, Spec, Uniform, View, device_of
@@ -65,24 +64,16 @@ class Drawing:
         if any(map(self._news.is_new, client.connections)):
             client.background.soon(self._news.claim, *client.connections)
             return None
-        extents: list[Any] = [mapping.extent() for mapping in mappings]
-        held = sum(size for _, _, size in extents) if all(extents) else 0
-        if held < max(mappings[0].spec.limit.min_size, 1):
+        tails, sizes = zip(*(mapping.extent() for mapping in mappings), strict=True)
+        if (held := sum(sizes)) < max(mappings[0].spec.limit.min_size, 1):
             return None
-        batches, fractions = self.most_batches(read), np.array([e[2] for e in extents]) / held
-        split = by_chance(client.rng, fractions, batches * n)
-        pools = []
-        for mapping, (position, first_id, size), used, places in zip(
-            mappings, extents, *split, strict=True
-        ):
+        batches, pools = self.most_batches(read), []
+        split = by_chance(client.rng, np.array(sizes) / held, batches * n)
+        for mapping, tail, size, used, places in zip(mappings, tails, sizes, *split, strict=True):
             if used:
-                ahead = (client.rng.random(used + read.spares * size // held) * size).astype(
-                    np.int64
-                )
-                rows = ((ahead + position) % mapping.slots).astype(np.int32)[:, None]
-                pools.append(
-                    Pool(mapping.source, Selection(ahead + first_id, rows, 1 / held), mapping)
-                )
+                offsets = client.rng.random(used + read.spares * size // held) * size
+                selection = mapping.rows_at(tail + offsets.astype(np.int64), 1 / held)
+                pools.append(Pool(mapping.source, selection, mapping))
                 pools[-1].used, pools[-1].places = used, places
         return Block(pools, read.spec, read.view, n, batches)
 
