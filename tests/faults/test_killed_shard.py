@@ -52,8 +52,7 @@ def test_rows_links_and_priorities_survive_and_every_client_carries_on(serve, tm
     kill_after_commit(replay, 0, calls=3)
     for start in range(60, 100, 4):
         writer.extend(rows(steps[start : start + 4]), priorities=steps[start : start + 4] + 2.0)
-        writer._send()  # a chunk each, and none waited for
-        time.sleep(0.05)  # or they would be joined
+        time.sleep(0.1)  # a chunk each, and none waited for
     writer.flush()
 
     assert list(held(replay).values()) == steps.ravel().tolist()

@@ -95,9 +95,8 @@ def test_a_restored_buffer_goes_on_with_the_draws_it_would_have_made(
     def serve(spec, placement, name, detached, restore, *_):
         return pooled(spec, placement.shards, restore)
 
-    monkeypatch.setattr(
-        "raybuffer.service.cluster.launch.serve", serve
-    )  # a new service takes seconds
+    # A new service takes seconds.
+    monkeypatch.setattr("raybuffer.service.cluster.launch.serve", serve)
     options = {"placement": rb.Placement(2), "storage": "cpu", "blocking": True}
     buffer = use.kind.remote(*use.arguments("cpu"), **options)
     use.fill(buffer, range(16))

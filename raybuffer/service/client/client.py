@@ -47,7 +47,7 @@ class Client:
         self.promises = Promises(self.id, link, self.connections)
         self.readers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.leftovers: list[Any] = []  # samples taken from a queue that no caller has had
-        self.last_split: tuple[Any, int] = None, 0  # its seed, and the reads before that had it
+        self.draws: set[int] = set()  # a number for each that is under way
         self.ended: str | None = None
         self._senders: weakref.WeakSet[Any] = weakref.WeakSet()  # those that have had open streams
         self._own_shard = self.id % self.shards if own_shard is None else own_shard

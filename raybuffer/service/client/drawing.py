@@ -52,8 +52,14 @@ class Drawing:
 
     async def draw(self, read: Read, batches: int) -> Block | Census:
         """Gives the counts, if they are too low."""
-        while (outcome := await self._try(read, batches)) is None:
-            pass
+        # Reads that are under way together may all see one state, and must still differ.
+        under_way = self._client.draws
+        under_way.add(place := max(under_way, default=-1) + 1)
+        try:
+            while (outcome := await self._try(read, batches, place)) is None:
+                pass
+        finally:
+            under_way.remove(place)
         return outcome
 
     def draw_mapped(self, read: Read) -> Block | None:
@@ -94,16 +100,13 @@ class Drawing:
                 row_bytes = max(row_bytes, each.reply.row_bytes)
         return max(min(read.batches, BLOCK_BYTES // (row_bytes * read.n * read.view.steps)), 1)
 
-    def generator(self, read: Read, whole: Census) -> np.random.Generator:
+    def generator(self, read: Read, whole: Census, place: int = 0) -> np.random.Generator:
         """Seeded by the shards' own state, so that a read is the same whoever plans it."""
         if not read.is_repeatable or self._client.shards == 1:
             return self._client.rng
-        # Reads that are under way together all see one state, and must still differ.
-        seed, (last, repeats) = (whole.generator, whole.size, whole.made), self._client.last_split
-        self._client.last_split = seed, repeats + 1 if seed == last else 0
-        return np.random.default_rng([*seed, self._client.last_split[1]])
+        return np.random.default_rng([whole.generator, whole.size, whole.made, place])
 
-    async def _try(self, read: Read, batches: int) -> Block | Census | None:
+    async def _try(self, read: Read, batches: int, place: int) -> Block | Census | None:
         """None if a shard no longer had what it was counted to have."""
         client, spec, n = self._client, read.spec, read.n
         guess = self._guess(read, batches * n)
@@ -113,7 +116,7 @@ class Drawing:
         if lacking(spec, whole := total(censuses), n):
             return whole
 
-        fractions, rng = fractions_of(censuses), self.generator(read, whole)
+        fractions, rng = fractions_of(censuses), self.generator(read, whole, place)
         if spec.sampler.is_distinct:
             sizes = distinct_sizes(rng, censuses, n, batches)
             split, missing = shuffled(rng, sizes), dict(enumerate(sizes.T.tolist()))

@@ -95,7 +95,7 @@ class Changes:
             durable.ring.leave_gap(chunk)  # the client may already have sent the rows after these
             raise
         self.meter.wrote(durable.ring.state.next_id)
-        if not p.needs_cuts(durable.ring.spec):
+        if not len(chunk) or not p.needs_cuts(durable.ring.spec):
             return p.Stored(first)
         self.leases.hold(client, chunk.keys.tolist())
         for key in (lapsed := durable.lapsed.keys() & chunk.keys.tolist()):
