@@ -153,6 +153,15 @@ def close_after_ray():
     replay = rb.serve(rb.Spec(10, schema()))
     writer, batches = replay.writer(), replay.batches(1)
     writer.add(rows(0))
+    client, ref = replay._client, ray.put(0)
+
+    def stay_inside_ray():
+        for _ in range(100):
+            client.link.ready([ref])
+        if ray.is_initialized():
+            client.background.soon(stay_inside_ray)
+
+    client.background.soon(stay_inside_ray)
     ray.shutdown()
     for call in (writer.close, replay.stats, lambda: len(replay), lambda: next(batches)):
         with pytest.raises(rb.Error, match="Ray was shut down"):

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import os
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
 import ray
+from ray._private import worker
 from ray.exceptions import RayActorError, RayTaskError
 
 from raybuffer.core.errors import Closed, Error
@@ -29,6 +31,18 @@ _HOLD_CPU_SECONDS = 0.2
 _TRIES = 2  # at a door that a living shard still gives, before it is taken to be blocked
 
 _forks = {"is_from_ray": False}
+
+# A thread that is inside Ray while another shuts it down crashes the process. Ray offers no hook
+# for its shutdown, so the step after which it counts as down is made to wait for this lock.
+_USING_RAY = threading.RLock()
+
+
+def _disconnect(*args: Any, disconnect: Any = worker.disconnect, **kwargs: Any) -> None:
+    with _USING_RAY:
+        disconnect(*args, **kwargs)
+
+
+worker.disconnect = _disconnect
 
 
 def check_process() -> None:
@@ -73,7 +87,9 @@ class RayLink:
         check_process()
 
     def is_up(self, shard: int) -> bool:
-        return shard not in self._actors or not ray.is_initialized() or is_up(self._actors[shard])
+        with _USING_RAY:
+            is_known = shard in self._actors and ray.is_initialized()
+            return not is_known or is_up(self._actors[shard])
 
     async def connect(self, shard: int) -> Carrier:
         if shard in self._own:
@@ -98,19 +114,24 @@ class RayLink:
         return ray.put(value)
 
     def silence(self, ref: Any) -> None:
-        if ray.is_initialized():
-            ref.future()
+        with _USING_RAY:
+            if ray.is_initialized():
+                ref.future()
 
     def ready(self, refs: list[Any], seconds: float = 0) -> list[Any]:
-        if not ray.is_initialized():
-            return refs
-        return ray.wait(refs, num_returns=len(refs), timeout=seconds, fetch_local=False)[0]
+        with contextlib.nullcontext() if seconds else _USING_RAY:  # only a caller's thread waits
+            if not ray.is_initialized():
+                return refs
+            return ray.wait(refs, num_returns=len(refs), timeout=seconds, fetch_local=False)[0]
 
     async def call(self, shard: int, method: str, *arguments: Any) -> Any:
         """Ray repeats it after a crash, so it fails only if the shard has gone for good."""
-        actor = self._actor(shard)
         try:
-            return await asyncio.wrap_future(getattr(actor, method).remote(*arguments).future())
+            with _USING_RAY:
+                result = getattr(self._actor(shard), method).remote(*arguments).future()
+            return await asyncio.wrap_future(result)
+        except Closed:
+            raise
         except RayActorError:
             raise Closed(SHUT_DOWN) from None
         except Exception as error:
