@@ -15,7 +15,7 @@ from raybuffer.service.client import background
 from raybuffer.service.client.client import Client
 from raybuffer.service.client.remote import Remote
 from raybuffer.service.client.results import Arriving
-from raybuffer.service.cluster import private_ray
+from raybuffer.service.cluster import nodes, private_ray
 from raybuffer.service.cluster.ray_link import FORKED, RayLink, TaskBackground, check_process
 from raybuffer.service.cluster.teardown import tear_down
 from raybuffer.service.options import Placement
@@ -69,7 +69,7 @@ class Handle(Remote):
     def __reduce__(self) -> Any:
         state = {"_seeds_shuffles": self._seeds_shuffles}
         # The recipe's placement group and the actors can be unpickled only once Ray is there.
-        joined = Arriving(_join_ray)
+        joined = Arriving(_join_ray, nodes.session())
         return _unpickled, (joined, self._recipe, self._actors, self._spec), state
 
     def __repr__(self) -> str:
@@ -94,11 +94,11 @@ def _client_of(recipe: Recipe, actors: list[Any]) -> Client:
         link = RayLink(recipe, dict(enumerate(actors)))
         client = _CLIENTS[key] = Client(link, TaskBackground(background.of_this_process(), link))
         if recipe.noted(0, "restarts") is None:  # or a call to its actors might never end
-            client.end("The buffer was shut down, or is on another Ray cluster than this process.")
+            client.end(SHUT_DOWN)
     return client
 
 
-def _join_ray() -> None:
+def _join_ray(session: str | None) -> None:
     if ray.is_initialized():
         check_process()
     elif not private_ray.join(or_start=False):
@@ -106,6 +106,8 @@ def _join_ray() -> None:
             "A handle was unpickled in a process that finds no Ray cluster to join. Make that "
             "process a Ray task or actor, or set RAY_ADDRESS."
         )
+    if session is not None and nodes.session() not in (session, None):
+        raise Closed("This handle's buffer is on another Ray cluster than this process.")
 
 
 def _unpickled(_: None, recipe: Recipe, actors: list[Any], spec: Spec) -> Handle:

@@ -142,8 +142,10 @@ def test_a_later_write_does_not_overtake_a_get(make):
 
 def test_a_cancelled_sample_takes_no_row_from_a_queue(make):
     buffer = make(sampler=rb.Queue())
-    ray.cancel(cancelled := buffer.raw.sample(4))
-    assert ray.wait([cancelled], timeout=PATIENCE)[0]
+    cancelled, deadline = buffer.raw.sample(4), time.monotonic() + PATIENCE
+    while not ray.wait([cancelled], timeout=0.1)[0]:  # an older Ray misses a call on its way
+        ray.cancel(cancelled)
+        assert time.monotonic() < deadline
     buffer.store(steps(range(4)))
     time.sleep(0.1)
     assert sorted(buffer.sample(4)["obs"].tolist()) == [0, 1, 2, 3]

@@ -16,6 +16,11 @@ def was_started_here() -> bool:
     return global_worker.node is not None and global_worker.node.head
 
 
+def session() -> str | None:
+    """Names the cluster, unless this process reaches it through Ray Client."""
+    return None if global_worker.node is None else global_worker.node.session_name
+
+
 def has_node_types() -> bool:
     """KubeRay and Ray's current autoscaler give each node a type. Ray Client cannot see it."""
     head = internal_kv.internal_kv_get_gcs_client()
