@@ -227,7 +227,6 @@ class Client:
             except Closed as error:
                 self.end(str(error))
                 return
-            self.mappings.drop_abandoned()
             if time.monotonic() - renewed >= p.RENEW_SECONDS:
                 renewed = time.monotonic()
                 self._renew_leases()

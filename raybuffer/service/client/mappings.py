@@ -36,11 +36,6 @@ class Mappings:
         if new:
             await asyncio.gather(*(self._map(index, token, device) for index, token in new.items()))
 
-    def drop_abandoned(self) -> None:
-        for key in [key for key, mapping in self._mapped.items() if mapping.is_abandoned()]:
-            del self._mapped[key]
-            self._tried.pop(key, None)
-
     def clear(self) -> None:
         self._mapped, self._tried = {}, {}
 
