@@ -22,7 +22,7 @@ from raybuffer.core.ring.eligibility import (
     WAITING,
     Eligibility,
 )
-from raybuffer.core.rows.chunk import CUT, ENDED
+from raybuffer.core.rows.chunk import ending_flags
 
 Array = np.ndarray
 
@@ -37,7 +37,7 @@ _LENGTH, _TAILS, _TILES, _ENDS, _CHAINS, _FREE, _RELEASED = range(2, 9)
 class Chains(Eligibility):
     def __init__(self, slots: int, span: int, tails: bool, crosses: bool, tiles: bool) -> None:
         """With `tiles`, samples lie end to end; without, each row may start one."""
-        super().__init__(slots, span, tails, tiles, CUT if crosses else CUT | ENDED, 0, -1, 0)
+        super().__init__(slots, span, tails, tiles, ending_flags(crosses), 0, -1, 0)
         self.rows = untouched_zeros((slots, 2), np.int32)
         self.chains = untouched_zeros((slots + 1, 3), np.int32)
         # longer[k] counts the chains that hold back their last rows and have more than k of them.

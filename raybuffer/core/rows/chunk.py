@@ -120,5 +120,10 @@ class Chunk:
         )
 
 
+def ending_flags(crosses_episodes: bool) -> int:
+    """The flags after which a row's stream begins another trajectory."""
+    return CUT if crosses_episodes else CUT | ENDED
+
+
 def no_refs(rows: int) -> np.ndarray:
     return np.empty((rows, 0, 2), np.int64)

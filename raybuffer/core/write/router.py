@@ -9,7 +9,7 @@ import dataclasses
 import numpy as np
 
 from raybuffer.core.native import kernel
-from raybuffer.core.rows.chunk import CUT, ENDED, Chunk
+from raybuffer.core.rows.chunk import CUT, Chunk, ending_flags
 from raybuffer.core.spec import Spec, share
 
 Array = np.ndarray
@@ -24,7 +24,7 @@ class Router:
         self.loads = np.zeros(shards, np.int64)
         self.homes: dict[int, tuple[int, int]] = {}  # each stream's shard, and its rows there
         self._order = (np.arange(shards) + first) % shards
-        self._ends = CUT if spec.view.crosses_episodes else CUT | ENDED
+        self._ends = ending_flags(spec.view.crosses_episodes)
         self._needs_neighbours = spec.view.needs_neighbours
         # Rows that need no neighbours move after a run that is short beside a shard.
         self._run = _FOR_EVER if self._needs_neighbours else max(int(self.capacities[-1]) // 64, 1)

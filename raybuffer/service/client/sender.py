@@ -17,7 +17,7 @@ import numpy as np
 from raybuffer.core.memory.machine import size_text
 from raybuffer.core.read.splitting import by_owner
 from raybuffer.core.ring.ids import shards_of
-from raybuffer.core.rows.chunk import CUT, ENDED, Chunk
+from raybuffer.core.rows.chunk import Chunk, ending_flags
 from raybuffer.core.spec import Spec
 from raybuffer.core.write.router import Router
 from raybuffer.service import protocol as p
@@ -261,7 +261,7 @@ def _note_open(streams: set[int], append: p.Append, spec: Spec) -> None:
     newest = np.full(len(append.keys), -1)
     newest[append.lanes] = np.arange(len(append.lanes))
     keys, flags = append.keys[newest >= 0], append.flags[newest[newest >= 0]]
-    is_over = flags & (CUT if spec.view.crosses_episodes else CUT | ENDED) > 0
+    is_over = flags & ending_flags(spec.view.crosses_episodes) > 0
     streams.difference_update(keys[is_over].tolist())
     streams.update(keys[~is_over].tolist())
 

@@ -7,7 +7,7 @@ stopped, and for `LEASE_SECONDS` after the client last named it.
 from collections.abc import Iterable
 
 from raybuffer.core.ring.ring import Ring
-from raybuffer.core.rows.chunk import CUT, ENDED
+from raybuffer.core.rows.chunk import ending_flags
 from raybuffer.service.protocol import LEASE_SECONDS, Lapse, needs_cuts
 
 
@@ -49,5 +49,5 @@ class Leases:
 
 def _is_unfinished(ring: Ring, stream: int) -> bool:
     position = ring.open_streams.get(stream, -1)
-    ends = CUT if ring.spec.view.crosses_episodes else CUT | ENDED
+    ends = ending_flags(ring.spec.view.crosses_episodes)
     return position >= ring.state.tail and not ring.table.flags[position % ring.table.slots] & ends
