@@ -166,7 +166,7 @@ def read(replay, number, tally, signals, options):
 
 
 def _client_main(work, address, *arguments):
-    ray.init(address=address, _node_ip_address="127.0.0.1", logging_level="ERROR")
+    private_ray.init_on_loopback(address=address, logging_level="ERROR")
     work(rb.connect(NAME), *arguments)
 
 
@@ -399,8 +399,6 @@ def main():
     options = parse()
     spec = rb.Spec(SHARD_ROWS * options.shards, SCHEMA, rb.Window(WINDOW), rb.Prioritized())
     with tempfile.TemporaryDirectory(prefix="raybuffer-chaos-") as scratch:
-        # For the clients, which are drivers of their own. Ray reads this one as it is imported.
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         private_ray.start(num_cpus=1, object_store_memory=200 << 20, log_to_driver=False)
         saving = rb.Checkpoints(scratch, every_seconds=10)
         with rb.serve(spec, rb.Placement(options.shards), NAME, checkpoints=saving) as replay:

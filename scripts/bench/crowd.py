@@ -14,6 +14,7 @@ import ray
 from contestants import served
 
 import raybuffer as rb
+from raybuffer.service.cluster import private_ray
 
 NAME = "crowded"  # the service must have this name
 STEPS_A_TURN = 16
@@ -100,7 +101,7 @@ def _signal(clients, number):
 
 def _client(pipe, number, is_working, turns, address, niceness, workload, reads):
     os.setpriority(os.PRIO_PROCESS, 0, niceness)
-    ray.init(address=address, log_to_driver=False)
+    private_ray.init_on_loopback(address=address, log_to_driver=False)
     replay, step = rb.connect(NAME), workload.step()
     with ExitStack() as stack:
         writer = stack.enter_context(replay.writer())

@@ -43,23 +43,21 @@ def start(**arguments: Any) -> None:
         with mock.patch.dict(os.environ, quiet_environment(home)):
             return start_api_server(*args, **kwargs)
 
-    defaults: dict[str, Any] = {
-        "address": "local",
-        "include_dashboard": False,
-        "_node_ip_address": "127.0.0.1",
-    }
-    with (
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read at Ray's import
-        mock.patch.object(services, "start_api_server", start_quietly),
-    ):
-        before = {name: os.environ.get(name) for name in _SETTINGS}
-        os.environ.update(_SETTINGS)
-        try:
-            ray.init(**defaults | arguments)
-        finally:
-            for name, value in before.items():
-                os.environ.pop(name, None)
-                os.environ.update({} if value is None else {name: value})
+    with mock.patch.object(services, "start_api_server", start_quietly):
+        init_on_loopback(**{"address": "local", "include_dashboard": False} | arguments)
+
+
+def init_on_loopback(**arguments: Any) -> None:
+    """`ray.init`. A second driver of a private Ray needs it too, or it looks at another address."""
+    before = {name: os.environ.get(name) for name in _SETTINGS}
+    os.environ.update(_SETTINGS)
+    try:
+        with mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):  # read at Ray's import
+            ray.init(**{"_node_ip_address": "127.0.0.1"} | arguments)
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
 
 
 def join(or_start: bool) -> bool:
