@@ -76,6 +76,11 @@ class Parser:
     def is_within_frame(self) -> bool:
         return self._frame is not None or len(self.space) < len(self._start)
 
+    @property
+    def missing(self) -> int:
+        """The bytes that are sure to come: the rest of a large frame."""
+        return 0 if self._frame is None else len(self.space)
+
     def filled(self, nbytes: int) -> list[tuple[int, Any]]:
         """Gives the serial number and the message of each frame that those bytes ended."""
         self.space = self.space[nbytes:]

@@ -46,14 +46,15 @@ class _End(asyncio.BufferedProtocol):
         self._outgoing: deque[Any] = deque()
         self._is_full = False
         self._transport: Any = None
+        self._socket: Any = None
         self.is_open = False
 
     def connection_made(self, transport: Any) -> None:
         self._transport, self.is_open = transport, True
-        plain = transport.get_extra_info("socket")
-        plain.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self._socket = transport.get_extra_info("socket")
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name in _KEEPALIVE.keys() & vars(socket).keys():
-            plain.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _KEEPALIVE[name])
+            self._socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _KEEPALIVE[name])
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._greeting_space or self._parser.space
@@ -116,6 +117,7 @@ class SocketCarrier(_End):
         self._most_bytes = door.most_bytes
         self._serials = itertools.count(1)
         self._replies: dict[int, asyncio.Future[Any]] = {}  # serial 0 is the countersign
+        self._wake_bytes = 1
 
     @classmethod
     async def open(cls, door: Door) -> "SocketCarrier":
@@ -138,6 +140,14 @@ class SocketCarrier(_End):
         pieces = frames.encode(call, serial)
         frames.check_prefix(pieces[0], self._most_bytes)  # or it would be refused again and again
         return await self._send_for_reply(serial, pieces)
+
+    def buffer_updated(self, nbytes: int) -> None:
+        """Waking for each packet of a large reply would cost more than copying the reply."""
+        super().buffer_updated(nbytes)
+        if self.is_open and (self._parser.missing or self._wake_bytes > 1):
+            room = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF)
+            self._wake_bytes = min(self._parser.missing, room // 4) or 1
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, self._wake_bytes)
 
     def connection_lost(self, error: Exception | None) -> None:
         self.is_open = False
