@@ -17,8 +17,8 @@ from raybuffer.core.memory.regions import private_memory
 from raybuffer.core.memory.table import State
 from raybuffer.core.read.assembling import assembler, deliver
 from raybuffer.core.read.batches import Batches
+from raybuffer.core.read.parts import Part
 from raybuffer.core.read.requests import Delivery, Fetch, fetch, fetched_view, with_slots
-from raybuffer.core.read.selection import Part, Selection
 from raybuffer.core.ring.direct import allows_direct, store_directly
 from raybuffer.core.ring.ids import era_of, first_id
 from raybuffer.core.ring.limit import (
@@ -38,6 +38,7 @@ from raybuffer.core.spec import Spec, View, device_of, with_layout
 from raybuffer.core.stats import ShardStats, Stats
 from raybuffer.core.tensors import usable_device
 from raybuffer.core.verbs import Verbs
+from raybuffer.core.views.selection import Selection
 from raybuffer.core.write.writer import CHUNK_ROWS, Writer
 
 

@@ -15,12 +15,12 @@ import numpy as np
 from typing_extensions import Self
 
 from raybuffer.core import errors
-from raybuffer.core.read.selection import Selection
 from raybuffer.core.ring.limit import Census
 from raybuffer.core.rows.chunk import Chunk, Packed
 from raybuffer.core.rows.layout import layout_from
 from raybuffer.core.spec import Spec, spec_from_json, spec_to_json
 from raybuffer.core.stats import ShardStats
+from raybuffer.core.views.selection import Selection
 
 Array = np.ndarray
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]

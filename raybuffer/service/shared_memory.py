@@ -23,11 +23,11 @@ from raybuffer.core.memory.storage import (
     table_places,
 )
 from raybuffer.core.native import observe, publish
-from raybuffer.core.read.selection import Selection
 from raybuffer.core.ring.ring import Ring
 from raybuffer.core.rows.chunk import NO_BYTES
 from raybuffer.core.rows.layout import layout_of
 from raybuffer.core.spec import Spec
+from raybuffer.core.views.selection import Selection
 from raybuffer.service.memory_files import OpenFile, Site, why_unavailable
 
 EVERYTHING = 2**63 - 1  # the floor of memory that its shard has given up

@@ -10,8 +10,8 @@ import torch
 from raybuffer.core.batch import Batch
 from raybuffer.core.field import Key, Name, is_bfloat16, label
 from raybuffer.core.memory.device import DeviceSource
+from raybuffer.core.read.parts import Part
 from raybuffer.core.read.requests import Delivery
-from raybuffer.core.read.selection import Part
 from raybuffer.core.read.varying import owned, padded, varying_values
 from raybuffer.core.rows.compression import EXPANDER, damaged
 from raybuffer.core.rows.copying import IN_ORDER, gather_inline, gather_parts

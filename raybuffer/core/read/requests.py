@@ -6,9 +6,9 @@ import numpy as np
 
 from raybuffer.core.errors import Missing
 from raybuffer.core.field import Name
-from raybuffer.core.read.selection import Selection
 from raybuffer.core.ring.ring import Ring
 from raybuffer.core.spec import Rows, View
+from raybuffer.core.views.selection import Selection
 
 MAX_BATCH = 2**28  # rows in one batch, counting every step of a window
 

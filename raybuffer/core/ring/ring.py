@@ -11,13 +11,13 @@ from raybuffer.core.memory.regions import Memory
 from raybuffer.core.memory.storage import FLOOR_ID, FLOOR_POSITION, Storage
 from raybuffer.core.memory.table import State, Table, predecessors
 from raybuffer.core.native import generator
-from raybuffer.core.read.selection import Selection
 from raybuffer.core.ring.eligibility import ELIGIBLE, GONE, Eligibility
 from raybuffer.core.ring.ids import first_id
 from raybuffer.core.ring.limit import Census
 from raybuffer.core.rows.chunk import CUT, Chunk, aligned, distinct_blobs
 from raybuffer.core.rows.layout import Layout, layout_of
 from raybuffer.core.spec import Spec, View, device_of, share
+from raybuffer.core.views.selection import Selection
 
 Array = np.ndarray
 

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 import numpy as np
 
 from raybuffer.core.native import kernel
-from raybuffer.core.read.selection import Selection
 from raybuffer.core.ring.eligibility import ELIGIBLE, GONE
 from raybuffer.core.ring.ring import Ring
 from raybuffer.core.rows.chunk import CUT, Chunk
 from raybuffer.core.spec import View
+from raybuffer.core.views.selection import Selection
 
 Array = np.ndarray
 

@@ -7,10 +7,11 @@ import numpy as np
 
 from raybuffer.core.errors import CheckpointError, SchemaError
 from raybuffer.core.memory.storage import Source
-from raybuffer.core.read.selection import Part, Selection, detach
+from raybuffer.core.read.parts import Part, detach
 from raybuffer.core.rows.chunk import NO_BYTES, Packed, no_refs
 from raybuffer.core.rows.layout import layout_from
 from raybuffer.core.spec import Spec, View
+from raybuffer.core.views.selection import Selection
 from raybuffer.service.protocol import Samples
 from raybuffer.service.shared_memory import Mapping
 

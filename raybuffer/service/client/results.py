@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from raybuffer.core.memory.storage import Source
+from raybuffer.core.read.parts import Part
 from raybuffer.core.read.requests import Delivery
-from raybuffer.core.read.selection import Part
 from raybuffer.core.rows.layout import layout_from
 from raybuffer.core.spec import View
 from raybuffer.service.protocol import Samples

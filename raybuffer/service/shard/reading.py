@@ -6,11 +6,12 @@ import numpy as np
 
 from raybuffer.core.errors import ConfigError
 from raybuffer.core.memory.machine import room_for_rows, size_text
+from raybuffer.core.read.parts import detach
 from raybuffer.core.read.requests import Fetch, fetch, fetched_view, with_slots
-from raybuffer.core.read.selection import Selection, concatenate, detach
 from raybuffer.core.ring.ring import Ring
 from raybuffer.core.rows.converting import to_ids
 from raybuffer.core.spec import View, view_for_call
+from raybuffer.core.views.selection import Selection, concatenate
 from raybuffer.service.protocol import Draw, Drawn, Find, Found, Samples
 from raybuffer.service.shared_memory import token_of
 

@@ -8,7 +8,6 @@ from raybuffer.core.memory.storage import Source
 from raybuffer.core.rows.chunk import Packed
 from raybuffer.core.rows.layout import Column
 from raybuffer.core.views.selection import Selection
-from raybuffer.core.views.selection import concatenate as concatenate
 from raybuffer.core.views.view import View
 
 
