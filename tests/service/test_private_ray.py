@@ -11,7 +11,7 @@ import sys
 import pytest
 
 DRIVER = """
-import json, os, time
+import json, os, subprocess, sys, time
 import psutil, ray  # Ray is imported first, as in most programs
 import raybuffer as rb
 
@@ -19,6 +19,9 @@ with rb.serve(rb.Spec(8)) as replay:
     replay.store({"x": [1]})
     assert len(ray.get(replay.sample(2))) == 2
     home = ray.get(ray.remote(lambda: os.environ["HOME"]).remote())
+    second = "import sys; from raybuffer.service.cluster.private_ray import init_on_loopback as i"
+    address = ray.get_runtime_context().gcs_address
+    subprocess.run([sys.executable, "-c", second + "; i(address=sys.argv[1])", address], check=True)
     time.sleep(1)
     sockets = [each.laddr.ip for each in psutil.net_connections() if each.status == "LISTEN"]
 print(json.dumps({"home": home, "listening": sockets}))
