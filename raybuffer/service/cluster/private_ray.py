@@ -49,11 +49,12 @@ def start(**arguments: Any) -> None:
 
 def init_on_loopback(**arguments: Any) -> None:
     """`ray.init`. A second driver of a private Ray needs it too, or it looks at another address."""
+    arguments.setdefault("_node_ip_address", "127.0.0.1")
     before = {name: os.environ.get(name) for name in _SETTINGS}
     os.environ.update(_SETTINGS)
     try:
         with mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):  # read at Ray's import
-            ray.init(**{"_node_ip_address": "127.0.0.1"} | arguments)
+            ray.init(**arguments)
     finally:
         for name, value in before.items():
             os.environ.pop(name, None)
