@@ -88,7 +88,7 @@ class Verbs(ABC):
 
     def get(self, ids: Any, fields: Any = None, *, device: Any = None) -> Any:
         """*ref*: A Batch of these rows as stored, in this order. An evicted id raises KeyError."""
-        return self._get(ids, fields, device=device)
+        return self._fetch(Fetch(to_ids(ids)), self._delivery(fields, device, None))
 
     def ids(self) -> Any:
         """*ref*: The ids of the rows held, oldest first within each shard."""
@@ -202,9 +202,6 @@ class Verbs(ABC):
             self._batch_size(n, view), view, checks.seconds("timeout", timeout), delivery
         )
 
-    def _get(self, ids: Any, fields: Any = None, *, device: Any = None, finish: Any = None) -> Any:
-        return self._fetch(Fetch(to_ids(ids)), self._delivery(fields, device, finish))
-
     def _get_slots(
         self, slots: Any, fields: Any = None, *, device: Any = None, finish: Any = None
     ) -> Any:
@@ -212,7 +209,7 @@ class Verbs(ABC):
         if slots is not None and self._shards > 1:
             raise ConfigError("Slots mean nothing across shards. Use ids() and get().")
         request = Fetch(None if slots is None else to_ids(slots), by_slot=self._shards == 1)
-        return self._fetch(request, self._delivery(fields, device, finish)._replace(slots=True))
+        return self._fetch(request, self._delivery(fields, device, finish))
 
     def _epochs(
         self,

@@ -177,7 +177,6 @@ class Take(Change):
     """Gives a queue's oldest samples, or as many as it has."""
 
     samples: Count
-    slots: bool
 
 
 class Tally(Change):
@@ -245,13 +244,12 @@ class Draw(Message):
 
 
 class Find(Message):
-    """Gives `Found`. The arguments are those of a `Fetch` and of a `Delivery`."""
+    """Gives `Found`. The arguments are those of a `Fetch`, and the fields that are wanted."""
 
     keys: Array | None
     by_slot: bool
     as_samples: bool
     fields: tuple[str | tuple[str, ...], ...] | None
-    slots: bool
 
 
 class ListIds(Message):

@@ -57,7 +57,7 @@ def update(priorities):
 
 
 def sample(n):
-    return lambda spec: p.Take(n, slots=False)
+    return lambda spec: p.Take(n)
 
 
 def clear(spec):
@@ -113,9 +113,7 @@ async def ask(shard, request, number=0, client=7):
 
 async def contents(shard, as_samples=False):
     ids = shard.ring.ids(drawable=as_samples)
-    return (
-        await ask(shard, p.Find(ids, False, as_samples, None, False), client=8) if len(ids) else {}
-    )
+    return await ask(shard, p.Find(ids, False, as_samples, None), client=8) if len(ids) else {}
 
 
 async def observe(shard):

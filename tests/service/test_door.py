@@ -16,7 +16,7 @@ from raybuffer.service.cluster import ray_link
 from tests.faults.kills import eventually, inside, kill_after_commit, process_of, restarts, shard_of
 from tests.faults.rows import PATIENCE, get, held, numbers, rows, schema
 
-ASKING = frames.to_bytes(p.Call(1, 0, [p.Find(None, False, False, None, False)]))
+ASKING = frames.to_bytes(p.Call(1, 0, [p.Find(None, False, False, None)]))
 
 
 @pytest.fixture

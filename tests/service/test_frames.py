@@ -132,7 +132,7 @@ def renewal(array):
         (framed(renewal(["int64", [2**40]]), bytes(16)), "too small"),
         (framed(renewal(["int64", [1]]), bytes(32)), "take 16 of 32 bytes"),
         (framed(b'["Call",1,0,[["Lapse",[],1]]]'), "Lapse"),  # which only a shard may make
-        (framed(b'["Call",1,0,[["Take",-1,false]]]'), ">= 0"),
+        (framed(b'["Call",1,0,[["Take",-1]]]'), ">= 0"),
         (framed(renewal(0).replace(b"0, []", b"[" * 100_000)), "recursion"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

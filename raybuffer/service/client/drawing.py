@@ -50,8 +50,9 @@ class Drawing:
     async def count(self, read: Read) -> list[Census]:
         return self._censuses(await self._ask(read, self._sizes_of([0] * self._client.shards)))
 
-    async def draw(self, read: Read, batches: int) -> Block | Census:
-        """Gives the counts, if they are too low."""
+    async def draw(self, read: Read, batches: int | None = None) -> Block | Census:
+        """Gives the counts, if they are too low. It spends no credit, and is not counted."""
+        batches = batches or self.most_batches(read)
         # Reads that are under way together may all see one state, and must still differ.
         under_way = self._client.draws
         under_way.add(place := max(under_way, default=-1) + 1)

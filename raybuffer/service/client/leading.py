@@ -59,7 +59,7 @@ class Leading:
             Read(spec, view or spec.view, n, slots=delivery.slots),
         )
         try:
-            attempt = planner.draw if is_paid else planner.attempt
+            attempt = planner.drawing.draw if is_paid else planner.attempt
             block = await planner.insist(attempt, read, Wait(timeout), costs=not is_paid)
         except Error:
             if is_paid:
@@ -76,7 +76,7 @@ class Leading:
             owners = shards_of(keys, shards)
             holders = np.unique(owners).tolist() or [self._client.lead()]
             asked = {index: np.flatnonzero(owners == index) for index in holders}
-        terms = request.by_slot, request.as_samples, delivery.fields, delivery.slots
+        terms = request.by_slot, request.as_samples, delivery.fields
         finds = {
             i: p.Find(keys if at is None or keys is None else keys[at], *terms)
             for i, at in asked.items()

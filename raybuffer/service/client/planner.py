@@ -45,7 +45,7 @@ class Planner:
         """The whole read, if it can go ahead now."""
         if not is_limited(read.spec):
             await self._sender.pass_held()
-            outcome = await self.draw(read)
+            outcome = await self.drawing.draw(read)
             if isinstance(outcome, Block):
                 self._sender.tally(p.Tally(outcome.unused))
             return outcome
@@ -59,10 +59,6 @@ class Planner:
             if not isinstance(outcome, Block):
                 self.refund(paid.unused, read.loan)
         return outcome
-
-    async def draw(self, read: Read) -> Outcome:
-        """It spends no credit, and is not counted."""
-        return await self.drawing.draw(read, self.drawing.most_batches(read))
 
     async def reserve(self, read: Read) -> Outcome:
         """Takes a queue's rows, or a ratio's credit. The second is a block without samples."""
@@ -140,7 +136,7 @@ class Planner:
             if (missing := batches * n - self._left()) > 0:
                 sizes = distinct_sizes(rng, censuses, missing, 1)[0].tolist()
                 asked = zip(client.connections, sizes, strict=True)
-                takes = [each.ask(p.Take(size, read.slots)) for each, size in asked if size]
+                takes = [each.ask(p.Take(size)) for each, size in asked if size]
                 results = [await take for take in takes]
                 client.leftovers += [Pool.of(r) for r in results if isinstance(r, p.Samples)]
                 for result in results:

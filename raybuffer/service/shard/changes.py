@@ -123,7 +123,7 @@ class Changes:
         selection = ring.draw(samples, ring.spec.view)
         ring.state.sampled += samples
         self.meter.drew(selection.ids)
-        return reading.copied(ring, ring.spec.view, selection, take.slots)
+        return reading.copied(ring, ring.spec.view, selection)
 
     def _tally(self, tally: p.Tally, client: int) -> None:
         ring = self._durable.ring

@@ -36,7 +36,8 @@ def draw(ring: Ring, request: Draw, spare_rng: np.ndarray) -> Drawn:
     selections += [ring.draw(spares, view, spare_rng)] if spares else []
     selection, storage = concatenate(selections), ring.table.storage
     if request.mapped != token:
-        return Drawn(census, copied(ring, view, selection, request.slots), token)
+        selection = with_slots(ring, selection) if request.slots else selection
+        return Drawn(census, copied(ring, view, selection), token)
     storage.settle()
     return Drawn(
         census, Samples.of(storage.layout.text, selection, None), token, len(storage.blobs)
@@ -52,14 +53,10 @@ def find(ring: Ring, request: Find) -> Found:
     wanted = None if request.fields is None else ring.table.storage.layout.select(request.fields)
     view = fetched_view(ring.spec.view, asked)
     check_size(ring, view, len(selection.ids))
-    return Found(copied(ring, view, selection, request.slots, wanted), answered, evicted)
+    return Found(copied(ring, view, selection, wanted), answered, evicted)
 
 
-def copied(
-    ring: Ring, view: View, selection: Selection, slots: bool, wanted: Any = None
-) -> Samples:
-    if slots:
-        selection = with_slots(ring, selection)
+def copied(ring: Ring, view: View, selection: Selection, wanted: Any = None) -> Samples:
     rows, selection = detach(ring.table.storage, view, selection, wanted)
     return Samples.of(ring.table.storage.layout.text, selection, rows)
 
