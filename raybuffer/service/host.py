@@ -3,12 +3,13 @@
 import asyncio
 import logging
 import pickle
+import time
 from collections.abc import Collection
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from raybuffer.core.errors import Closed, Error
+from raybuffer.core.errors import Closed, DataLost, Error
 from raybuffer.core.ring.limit import balance, slack_of
 from raybuffer.core.spec import device_of
 from raybuffer.service import protocol as p
@@ -42,6 +43,7 @@ class Host:
         self._client, self._mailbox = Client(link, self._background, index), Mailbox()
         self._news_of = lru_cache(4096)(News)
         is_restart = recipe.noted(index, "restarts") is not None
+        self._on_node_since = _note_node(recipe, index, node)
         self._open()
         self._tasks = [self._background.spawn(self._live(is_restart))]
 
@@ -56,7 +58,7 @@ class Host:
         """The job comes by a Ray call, never by a socket."""
         job = Job(*pickle.loads(pickled))
         self._client.check()
-        promised = job.promise and await self._mailbox.value(job.promise)
+        promised = job.promise and await self._promised(job.promise, job.made)
         spec = self.recipe.spec if self.shard is None else self.shard.ring.spec
         leading = Leading(self._client, self._news_of(*job.handle), spec, promised)
         if job.verb != "save":
@@ -88,6 +90,14 @@ class Host:
 
     def export(self, figures: dict[str, float]) -> None:
         """Hears the shard's figures twice a second."""
+
+    async def _promised(self, key: p.PromiseKey, made: float) -> Any:
+        """Ray runs a finished job again if its value was lost with its node, and its client has
+        forgotten the promise by then. A client repeats any other within seconds."""
+        if made < self._on_node_since:
+            lost = p.Failure.of(DataLost(f"This ref was lost with shard {self.index}'s node."))
+            self._background.loop.call_later(p.LEASE_SECONDS, self._mailbox.fulfil, key, lost)
+        return await self._mailbox.value(key)
 
     def _open(self) -> None:
         try:
@@ -132,3 +142,11 @@ class Host:
             return list((await self._client.ask_all(request, is_patient=True)).values())
 
         return Saving(self.recipe, ask_all)
+
+
+def _note_node(recipe: Recipe, index: int, node: str) -> float:
+    """Gives the time at which the shard moved to this node, or 0 if it began there."""
+    last, _, since = (recipe.noted(index, "node") or f"{node}@0").partition("@")
+    since = since if last == node else str(time.time())
+    recipe.note(index, "node", f"{node}@{since}")
+    return float(since)

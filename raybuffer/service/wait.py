@@ -19,18 +19,20 @@ class Wait:
     def __init__(self, timeout: float | None) -> None:
         self._timeout, self.began = timeout, time.monotonic()
         self._explain_at = EXPLAIN_SECONDS
+        self.is_cancelled = False
 
     def left(self) -> float:
         return math.inf if self._timeout is None else self.began + self._timeout - time.monotonic()
 
-    def check(self, why: Callable[[], str]) -> float:
+    def check(self, why: Callable[[], str], is_quiet: bool = False) -> float:
         """How long to sleep at most before checking again."""
         waited = time.monotonic() - self.began
         if self._timeout is not None and waited >= self._timeout:
             raise NotReady(f"{why()} (Waited {self._timeout:g} s.)")
         if waited >= self._explain_at:
             self._explain_at = 3 * waited
-            logger.warning("%s (Still waiting after %.0f s.)", why(), waited)
+            if not is_quiet:
+                logger.warning("%s (Still waiting after %.0f s.)", why(), waited)
         return min(self._explain_at, math.inf if self._timeout is None else self._timeout) - waited
 
 

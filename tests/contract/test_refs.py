@@ -151,6 +151,20 @@ def test_a_cancelled_sample_takes_no_row_from_a_queue(make):
     assert sorted(buffer.sample(4)["obs"].tolist()) == [0, 1, 2, 3]
 
 
+def test_a_sample_that_is_cancelled_as_its_rows_come_loses_none(make):
+    handle = make(sampler=rb.Queue()).raw
+    for start in range(0, 20, 2):
+        ref = handle.sample(2)
+        time.sleep(0.02)
+        ray.cancel(ref)
+        handle.store(steps([start, start + 1]))
+        try:
+            batch = ray.get(ref, timeout=PATIENCE)
+        except ray.exceptions.TaskCancelledError:
+            batch = ray.get(handle.sample(2, timeout=PATIENCE))
+        assert sorted(batch["obs"].tolist()) == [start, start + 1]
+
+
 def test_refs_that_nobody_waits_for_are_bounded(make, monkeypatch):
     monkeypatch.setattr(remote, "MOST_UNACKNOWLEDGED_CALLS", 8)
     handle = make().raw

@@ -171,12 +171,24 @@ def close_after_ray():
     return ray.is_initialized()
 
 
+def use_after_another_init():
+    ray.init(address="auto")
+    replay = rb.serve(rb.Spec(10, schema()))
+    assert len(replay) == 0
+    replay._client.background.soon(replay._client._chores.cancel)  # as when it has been idle
+    ray.shutdown()
+    ray.init(address="auto")
+    with pytest.raises(rb.Error, match="Ray was shut down"):
+        replay.store(rows([0]))
+
+
 def test_a_handle_works_in_another_process_or_says_why_not(tmp_path):
     with cluster_of(head={"num_cpus": 0}) as cluster, cluster.another_job() as driver:
         (forked, unpickled, spawned), handle, size = driver(outcomes_in_children)
         assert "was forked" in forked and "was forked" in unpickled
         assert (spawned, size) == ([7], 1)
         assert driver(close_after_ray) is False
+        driver(use_after_another_init)
     with contextlib.closing(Job(environment(tmp_path, RAY_ADDRESS="local"))) as alone:
         text, has_started_ray = alone(use_elsewhere, handle, False)
         assert "finds no Ray cluster" in text and not has_started_ray

@@ -37,9 +37,13 @@ no_timeout_on_silence_in_sample = mock.patch.object(Client, "answered", lambda _
 no_timeout_on_silence_in_batches = mock.patch.object(reader, "SILENCE_SECONDS", 1e6)
 no_cut_at_a_gap = mock.patch.object(admission, "_gap", lambda _: Ping())
 no_refunds = mock.patch.object(planner.Planner, "refund", lambda *_: None)
-no_limit_on_readers = mock.patch.object(planner, "batches_allowed", lambda *terms: terms[-1])
 no_limit_on_writers = mock.patch.object(sink, "rows_allowed", lambda *_: 1000)
 no_check_for_overwritten_rows = mock.patch.object(Mapping, "floor", lambda _: 0)
+
+
+@_instead_of(planner, "batches_allowed")
+def no_limit_on_readers(allowed, spec, census, n, most):
+    return allowed(spec, census._replace(drawn=0), n, most)
 
 
 @_instead_of(Shard, "do_chores")

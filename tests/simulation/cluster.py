@@ -47,13 +47,13 @@ class _Handle(Remote):
 class _Server:
     """One process of a shard."""
 
-    def __init__(self, cluster, index, keeper):
+    def __init__(self, cluster, index, keeper, node):
         self.process = Process(cluster.world, f"shard {index}")
         self.loop = cluster.new_loop(self.process)
         self.link = SimulatedLink(cluster, self.loop, own=index)
         self.wires, self.connected = {}, Counter()
         self._opens_at = keeper.unusable_until + 2  # by when its clients have tried again
-        self.loop.call_soon(self._start, cluster.recipe, index, keeper)
+        self.loop.call_soon(self._start, cluster.recipe, index, keeper, node)
 
     def has_served_since(self, then):
         return self.process.is_alive and max(self.process.paused_until, self._opens_at) < then
@@ -63,8 +63,8 @@ class _Server:
         for wire in list(self.wires):
             wire.close()
 
-    def _start(self, recipe, index, keeper):
-        self.host = Host(recipe, index, keeper, self.link, f"node {index}")
+    def _start(self, recipe, index, keeper, node):
+        self.host = Host(recipe, index, keeper, self.link, node)
         self.host.connected = self.connected
 
 
@@ -74,11 +74,13 @@ class Shard:
     def __init__(self, cluster, index):
         self._cluster, self._index, self._world = cluster, index, cluster.world
         self._keeper = _Keeper(self._world)
+        self.node = f"node {index}"
         self.is_up = True  # as Ray has it
         self.calls = {}  # Ray's, until they have their results
 
     def start(self):
-        self.server, self.is_up = _Server(self._cluster, self._index, self._keeper), True
+        self.server = _Server(self._cluster, self._index, self._keeper, self.node)
+        self.is_up = True
         for call in self.calls:
             call.submit()
 

@@ -100,10 +100,13 @@ class Ref:
     def __init__(self, pickled=None, leader=None):
         self.pickled, self.waiters = pickled, []
         self.leader = leader  # the process that was first given its call
+        self.call = None  # unless its value was put
 
     def set(self, pickled):
+        if self.pickled is not None:
+            return
         self.pickled = pickled
-        for wake in self.waiters:
+        for wake in list(self.waiters):
             wake()
 
     def value(self):
@@ -112,18 +115,31 @@ class Ref:
         return value
 
 
+class Cancelled(Exception):
+    """What a ref holds after `ray.cancel`."""
+
+
 class RayCall:
     """It is started again by each new process of its shard, until one has sent the result."""
 
     def __init__(self, link, shard, work):
         self._link, self._shard, self._work = link, shard, work
         self.ref = Ref(leader=shard.server)
-        shard.calls[self] = None
+        self.ref.call = self
         self.submit()
 
     def submit(self):
-        server = self._shard.server
+        server, self._shard.calls[self] = self._shard.server, None
         server.process.after(self._latency(), lambda: server.loop.create_task(self._run(server)))
+
+    def cancel(self):
+        """As `ray.cancel`, at its worst: the ref fails even if its value is on its way."""
+        self._link.process.after(self._latency(), self._finish, pickle.dumps(Cancelled()))
+
+    def lose_value(self):
+        """Ray then runs the call again."""
+        self.ref.pickled = None
+        self.submit()
 
     async def _run(self, server):
         try:
@@ -133,7 +149,7 @@ class RayCall:
         server.process.after(self._latency(), self._finish, pickle.dumps(value, 5))
 
     def _finish(self, pickled):
-        del self._shard.calls[self]
+        self._shard.calls.pop(self, None)
         self.ref.set(pickled)
 
     def _latency(self):
@@ -172,10 +188,19 @@ class SimulatedLink:
         where = await self._call(shard, lambda host: host.whereabouts(gpu))
         return where if self.is_near else ELSEWHERE
 
-    def run(self, shard, job):
+    def run(self, shard, job, on_failure):
         ref = RayCall(self, self._shards[shard], lambda host: host.run(job)).ref
         self.network.count(self.process, job)
         ref.waiters.append(lambda: self.network.count(self.process, ref.pickled))
+
+        def witness():
+            ref.waiters.remove(witness)
+            try:
+                ref.value()
+            except (rb.Error, Cancelled) as error:
+                self.process.after(self.network.latency(), on_failure, error)
+
+        ref.waiters += [witness] if on_failure else []
         return ref
 
     def put(self, value):

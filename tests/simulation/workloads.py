@@ -13,6 +13,7 @@ from raybuffer.service.client.admission import is_limited
 from raybuffer.service.client.client import PATIENCE_SECONDS, SILENCE_SECONDS
 from tests.simulation.history import DONE, FAILED, Write, columns, samples_in
 from tests.simulation.interrupts import at_point, ctrl_c
+from tests.simulation.network import Cancelled
 
 MOST_ROWS = 6  # in one write
 MOST_SAMPLES = 4  # in one batch
@@ -176,13 +177,16 @@ class Reading(Workload):
         for _ in range(self.rng.randint(1, 6)):
             try:
                 ref = self.attempt(self.handle.sample, n, timeout=timeout)
+                if ref.call and self.rng.random() < 0.2:
+                    self.world.sleep(self.rng.choice([0, 0.001, 0.1]))
+                    ref.call.cancel()
                 # It may wait here for credit or for earlier changes, and then at its leader.
                 with self._within(2 * (timeout + SILENCE_SECONDS) + 1, ref.leader):
                     batch = self.cluster.get(ref)
                 self._use(batch, n)
             except KeyboardInterrupt:
                 self.history.forfeited += n
-            except rb.NotReady:
+            except (rb.NotReady, Cancelled):
                 pass
             self.rest()
 

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from raybuffer.core.errors import Error, NotReady
+from raybuffer.core.errors import Closed, Error, NotReady
 from raybuffer.core.ring.limit import Census, admits_write, total, why_write_waits
 from raybuffer.core.spec import Spec
 from raybuffer.service import protocol as p
@@ -43,12 +43,10 @@ class Admission:
         self._attempts: dict[asyncio.Future[Any], _Attempt] = {}  # by result, until they end
         self.held: set[_Attempt] = set()
 
-    def submit(
-        self, shard: int, change: Any, timeout: float | None = None, first: Any = None
-    ) -> asyncio.Future[Any]:
+    def submit(self, shard: int, change: Any, wait: Wait, first: Any = None) -> asyncio.Future[Any]:
         """`first` is the result of its store's first piece, with which it is admitted."""
         attempt, previous = _Attempt(self._client.background.loop), self._latest.get(shard)
-        work = self._run(attempt, shard, change, previous, self._attempts.get(first), timeout)
+        work = self._run(attempt, shard, change, previous, self._attempts.get(first), wait)
         attempt.task = self._client.background.spawn(work)
         self._latest[shard] = self._attempts[attempt.result] = attempt
         return attempt.result
@@ -66,9 +64,9 @@ class Admission:
         change: Any,
         previous: _Attempt | None,
         first: _Attempt | None,
-        timeout: float | None,
+        wait: Wait,
     ) -> None:
-        connection, wait, is_dropped = self._client.connections[shard], Wait(timeout), False
+        connection, is_dropped = self._client.connections[shard], False
         for earlier in filter(None, (previous, first)):
             await earlier.tried.wait()
         try:
@@ -97,7 +95,7 @@ class Admission:
     ) -> None:
         earlier = [each for each in (previous and previous.task, first and first.result) if each]
         while earlier := [each for each in earlier if not each.done()]:
-            await asyncio.wait(earlier, timeout=self._hold(attempt, wait))
+            await asyncio.wait(earlier, timeout=self._hold(attempt, wait, is_quiet=True))
         if first is not None:
             p.unwrap(first.result.result())
 
@@ -105,25 +103,30 @@ class Admission:
         self, attempt: _Attempt, shard: int, append: p.Append, has_credit: bool, wait: Wait
     ) -> Any:
         client, connection = self._client, self._client.connections[shard]
+
+        async def offer(elsewhere: Census | None) -> Any:
+            if wait.is_cancelled:
+                raise Closed("This write was cancelled.")
+            return await connection.ask(msgspec.structs.replace(append, elsewhere=elsewhere))
+
+        def is_due(whole: Census) -> bool:
+            own, rows = connection.reply.census, len(append.flags)
+            return wait.is_cancelled or admits_write(self._spec, own, whole, rows)
+
         needs_no_counts = has_credit or self._spec.sampler.takes_rows
-        if needs_no_counts and not _is_refusal(result := await connection.ask(append)):
+        if needs_no_counts and not _is_refusal(result := await offer(None)):
             return result
-
-        def fits(whole: Census) -> bool:
-            return admits_write(self._spec, connection.reply.census, whole, len(append.flags))
-
         while True:
-            if fits(await client.count()):
+            if is_due(await client.count()):
                 others = [each.census for each in client.connections if each is not connection]
-                elsewhere = total([Census(), *others])._replace(generator=0)
-                result = await connection.ask(msgspec.structs.replace(append, elsewhere=elsewhere))
+                result = await offer(total([Census(), *others])._replace(generator=0))
                 if not _is_refusal(result):
                     return result
-            await client.until(fits, self._hold(attempt, wait))
+            await client.until(is_due, self._hold(attempt, wait))
 
-    def _hold(self, attempt: _Attempt, wait: Wait) -> float:
-        """Gives how long to wait before looking again."""
-        seconds = wait.check(lambda: why_write_waits(self._spec, self._client.known()))
+    def _hold(self, attempt: _Attempt, wait: Wait, is_quiet: bool = False) -> float:
+        """Gives how long to wait before looking again. The oldest write explains for them all."""
+        seconds = wait.check(lambda: why_write_waits(self._spec, self._client.known()), is_quiet)
         self.held.add(attempt)
         attempt.tried.set()
         return seconds

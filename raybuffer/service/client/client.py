@@ -56,7 +56,7 @@ class Client:
         self._lingering: dict[Callable[[], None], None] = {}
         self._is_linger_due = False
         self._turns = asyncio.Lock()
-        self._changed = Signal()
+        self.changed = Signal()  # has `until` look again
         self._watched: set[int] = set()
         self._leased: set[int] = set()  # the shards at which it may have a lease
         self._chores: asyncio.Task[None] | None = None
@@ -169,17 +169,19 @@ class Client:
             for each in self.connections:
                 if each.index not in self._watched:
                     self._watched.add(each.index)
-                    self.background.spawn(self._watch(each, (seconds - left) / 8))
-            await self._changed.wait(left)
+                    self.background.spawn(
+                        self._watch(each, each.reply.census, (seconds - left) / 8)
+                    )
+            await self.changed.wait(left)
 
-    async def _watch(self, connection: Connection, pause: float) -> None:
+    async def _watch(self, connection: Connection, seen: Census, pause: float) -> None:
         """The longer a wait has lasted, the less often it hears of a busy shard's changes."""
         await asyncio.sleep(min(pause, LINGER_SECONDS))
-        await connection.ask(p.Watch(connection.reply.census))
+        await connection.ask(p.Watch(seen))
         if connection.ended is not None:
             self.end(connection.ended)
         self._watched.discard(connection.index)
-        self._changed.notify()
+        self.changed.notify()
 
     @contextlib.asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
@@ -250,7 +252,7 @@ class Client:
             is_down = has_others and each.failing_since is not None and each.failing_since <= since
             if is_down != each.is_down:
                 each.is_down = is_down
-                self._changed.notify()
+                self.changed.notify()
             each.look_after()
 
     def _renew_leases(self) -> None:
@@ -270,4 +272,4 @@ class Client:
             reader.release()
         self.mappings.clear()
         self.promises.abandon()
-        self._changed.notify()
+        self.changed.notify()

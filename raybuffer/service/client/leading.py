@@ -28,6 +28,7 @@ class Job(NamedTuple):
     arguments: tuple[Any, ...]
     handle: tuple[int, float]  # whose news of a loss it raises
     promise: p.PromiseKey | None  # which it waits for first
+    made: float  # seconds since 1970
 
     def pickled(self) -> bytes:
         """Ray's own pickler is slow to start."""

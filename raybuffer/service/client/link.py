@@ -1,5 +1,6 @@
 """All that a client needs from Ray. A simulation offers the same without it."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from raybuffer.service.carriers import Carrier
@@ -21,8 +22,11 @@ class Link(Protocol):
 
     async def whereabouts(self, shard: int, gpu: str | None) -> Whereabouts | str | None: ...
 
-    def run(self, shard: int, job: bytes) -> Any:
-        """Has a shard lead a pickled `Job`, again after a crash if need be. Gives a ref."""
+    def run(self, shard: int, job: bytes, on_failure: Callable[[Any], None] | None) -> Any:
+        """Has a shard lead a pickled `Job`, again after a crash if need be. Gives a ref.
+
+        If the ref fails, as by `ray.cancel`, some thread gives `on_failure` the error.
+        """
 
     def put(self, value: Any) -> Any:
         """Gives a ref."""

@@ -1,6 +1,8 @@
 """When a read may go ahead, and what it costs. `sample` and `batches()` both read through here."""
 
+import asyncio
 import time
+import weakref
 from functools import partial
 from typing import Any
 
@@ -21,11 +23,14 @@ from raybuffer.service.wait import Wait
 # A block, or the counts that stood in its way.
 Outcome = Block | Census
 
+_FOR_EVER = 1e9  # seconds. With None, `wait_for` would join a line a turn earlier than the others.
+
 
 class Planner:
     def __init__(self, client: Client, sender: Sender, news: News) -> None:
         self._client, self._sender, self._news = client, sender, news
         self.drawing = Drawing(client, news)
+        self._lines: weakref.WeakValueDictionary[int, asyncio.Lock] = weakref.WeakValueDictionary()
 
     async def insist(self, attempt: Any, read: Read, wait: Wait, costs: bool = True) -> Block:
         """Repeats an attempt until it gives a block. One that `costs` is undone if given up."""
@@ -73,6 +78,18 @@ class Planner:
                 client.first_up().ask(p.Want(0))
         return outcome
 
+    async def reserve_in_line(self, read: Read, wait: Wait) -> Block:
+        """Reads of one size are served oldest first. One whose time is up has its last try."""
+        line = self._lines.setdefault(read.n, asyncio.Lock())
+        try:
+            await asyncio.wait_for(line.acquire(), min(wait.left(), _FOR_EVER))
+        except asyncio.TimeoutError:
+            return await self.insist(self.reserve, read, wait)
+        try:
+            return await self.insist(self.reserve, read, wait)
+        finally:
+            line.release()
+
     async def wait(self, read: Read, seen: Census, seconds: float) -> None:
         """Until the read may be able to go ahead. It takes nothing, and so can be abandoned."""
         client, spec, began = self._client, read.spec, time.monotonic()
@@ -103,6 +120,7 @@ class Planner:
         """Gives back what no caller has had of a block."""
         if read.spec.sampler.takes_rows:
             self._client.leftovers[:0] = block.unused_pools()
+            self._client.changed.notify()
         elif block.unused:
             self.refund(block.unused, None)
 

@@ -17,11 +17,12 @@ class Promise(NamedTuple):
     key: Any
     shard: int
     ref: Any
+    is_last_step: bool  # whether the ref is ready once this is kept
 
 
 class _Kept(NamedTuple):
-    connection: Connection
-    fulfil: Fulfil
+    promise: Promise
+    value: Any
     sent_at: float
     answer: asyncio.Future[Any]
 
@@ -33,7 +34,8 @@ class Promises:
         self.kept: dict[Any, _Kept] = {}  # by ref, until that is ready
 
     def keep(self, promise: Promise, value: Any) -> None:
-        self._send(promise.ref, self._connections[promise.shard], Fulfil(promise.key, value))
+        answer = self._connections[promise.shard].ask(Fulfil(promise.key, value))
+        self.kept[promise.ref] = _Kept(promise, value, time.monotonic(), answer)
 
     def abandon(self) -> None:
         while self.kept:
@@ -45,8 +47,12 @@ class Promises:
             del self.kept[ref]
 
     async def fall_below(self, most: int) -> None:
-        """Those at a shard that is down do not count."""
-        while sum(kept.connection.failing_since is None for kept in self.kept.values()) >= most:
+        """Those at a shard that is down do not count, nor do reads, which may wait for rows."""
+
+        def is_due(promise: Promise) -> bool:
+            return promise.is_last_step and not self._connections[promise.shard].failing_since
+
+        while sum(is_due(kept.promise) for kept in self.kept.values()) >= most:
             await asyncio.sleep(0.02)
             self.forget_ready()
 
@@ -59,7 +65,4 @@ class Promises:
         ]
         for ref in late[:_MOST_REPEATS]:
             kept = self.kept.pop(ref)
-            self._send(ref, kept.connection, kept.fulfil)
-
-    def _send(self, ref: Any, connection: Connection, fulfil: Fulfil) -> None:
-        self.kept[ref] = _Kept(connection, fulfil, time.monotonic(), connection.ask(fulfil))
+            self.keep(kept.promise, kept.value)

@@ -18,7 +18,7 @@ import numpy as np
 from ray import cloudpickle
 
 from raybuffer.core import checks
-from raybuffer.core.errors import Closed, ConfigError, SchemaError
+from raybuffer.core.errors import Closed, ConfigError, Error, SchemaError
 from raybuffer.core.read.batches import Batches
 from raybuffer.core.read.requests import Delivery, Fetch
 from raybuffer.core.rows.chunk import Chunk
@@ -36,7 +36,7 @@ from raybuffer.service.client.earlier import EarlierReads
 from raybuffer.service.client.leading import Job, Leading, declare
 from raybuffer.service.client.mappings import may_map
 from raybuffer.service.client.news import News
-from raybuffer.service.client.planner import Outcome, Planner
+from raybuffer.service.client.planner import Planner
 from raybuffer.service.client.promises import Promise
 from raybuffer.service.client.reader import Reader
 from raybuffer.service.client.sender import Parcel, Sender
@@ -141,12 +141,18 @@ class Remote(Verbs):
     # Refs
 
     def _job(
-        self, verb: str, *arguments: Any, shard: int | None = None, waits: bool = True
+        self,
+        verb: str,
+        *arguments: Any,
+        shard: int | None = None,
+        waits: bool = True,
+        on_failure: Callable[[Any], None] | None = None,
     ) -> Promise:
         client, key = self._client, next(self._client.promises.keys) if waits else None
         shard = client.lead() if shard is None else shard
-        job = Job(verb, arguments, (self._news.handle, self._news.born), key)
-        return Promise(key, shard, client.link.run(shard, job.pickled()))
+        job = Job(verb, arguments, (self._news.handle, self._news.born), key, time.time())
+        tell = None if on_failure is None else partial(client.background.soon, on_failure)
+        return Promise(key, shard, client.link.run(shard, job.pickled(), tell), verb == "pass_on")
 
     def _promise(self, promise: Promise, work: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
         """Has the background thread keep a promise with the result of some work."""
@@ -180,9 +186,15 @@ class Remote(Verbs):
         self, content: Any, nbytes: int = 0, timeout: float | None = None, wants_ids: bool = False
     ) -> Any:
         # The samples of a queue, or under a ratio, often wait for a store.
-        is_awaited = isinstance(content, Chunk) and is_limited(self._spec)
-        self._reads.let_pass(_SAMPLE_SECONDS if is_awaited else 0)
-        client, promise = self._client, self._job("pass_on")
+        has_limit = isinstance(content, Chunk) and is_limited(self._spec)
+        self._reads.let_pass(_SAMPLE_SECONDS if has_limit else 0)
+        client, wait = self._client, Wait(timeout)
+
+        def give_up(_: Any) -> None:
+            wait.is_cancelled = True
+            client.changed.notify()
+
+        promise = self._job("pass_on", on_failure=give_up if has_limit else None)
 
         def on_done(outcome: Any) -> None:
             if isinstance(outcome, p.Failure):
@@ -193,7 +205,7 @@ class Remote(Verbs):
                 client.leftovers.clear()
             client.promises.keep(promise, outcome)
 
-        self._sender.send(Parcel(content, on_done, nbytes, timeout, wants_ids))
+        self._sender.send(Parcel(content, on_done, nbytes, wait, wants_ids))
         return promise.ref
 
     # Writing
@@ -248,22 +260,33 @@ class Remote(Verbs):
         read = Read(spec, view, n, slots=delivery.slots)
         if self._draws_alone and not delivery.slots and (parts := self._draw_mapped(read)):
             return self._client.link.put(results.batch(view, parts, delivery))
-        job = "sample", n, None if view is spec.view else view, timeout, delivery
+        job: Any = "sample", n, None if view is spec.view else view, timeout, delivery
         if not is_limited(spec):
             return self._read(*job, timeout=timeout)
-        promise = self._job(*(("pass_on", view, delivery) if spec.sampler.takes_rows else job))
+        job = ("pass_on", view, delivery) if spec.sampler.takes_rows else job
+        return self._reserve(read, Wait(timeout), job)
 
-        async def attempt(read: Read) -> Outcome:
-            if self._client.link.ready([promise.ref]):
-                raise Closed("This read was cancelled.")
-            return await self._planner.reserve(read)
+    def _reserve(self, read: Read, wait: Wait, job: tuple[Any, ...]) -> Any:
+        """This process takes the rows or the credit, and gets them back if the ref fails."""
+        planner, is_queue = self._planner, read.spec.sampler.takes_rows
+        errand = Errand(self._client.background, partial(planner.reserve_in_line, read, wait))
 
-        async def reserve() -> p.Dealt | None:
-            block = await self._planner.insist(attempt, read, Wait(timeout))
+        def undo(error: Any, _: Any) -> None:
+            # A lead refunds the credit of a sample that it fails itself.
+            if (block := errand.outcome()) and (is_queue or not isinstance(error, Error)):
+                planner.undo(read, block)
+
+        def give_up(error: Any) -> None:
+            errand.task().cancel()
+            errand.task().add_done_callback(partial(undo, error))
+
+        async def deal() -> p.Dealt | None:
+            block = await errand.task()
             self._sender.flush()
-            return p.Dealt(block.packed() or []) if spec.sampler.takes_rows else None
+            return p.Dealt(block.packed() or []) if is_queue else None
 
-        return self._reads.add(self._promise(promise, reserve), _SAMPLE_SECONDS)
+        promise = self._job(*job, on_failure=give_up)
+        return self._reads.add(self._promise(promise, deal), _SAMPLE_SECONDS)
 
     def _draw_mapped(self, read: Read) -> list[p.Samples] | None:
         """It is quicker than a call, and costs the shards nothing."""

@@ -39,7 +39,7 @@ class Parcel:
     content: Chunk | p.Change | None  # None once it has been started
     on_done: Callable[[Any], None]
     nbytes: int = 0
-    timeout: float | None = None
+    wait: Wait | None = None  # of a store, at a limit
     wants_ids: bool = False
 
 
@@ -164,7 +164,7 @@ class Sender:
         elif self._admission is None:
             sent = [(self._append(i, piece), rows) for i, rows, piece in self._route(content)]
         else:
-            sent = self._start_limited(content, parcel.timeout)
+            sent = self._start_limited(content, parcel.wait)
         waiting, rows = set(dict(sent)), len(content) if parcel.wants_ids else None
 
         def finish(result: asyncio.Future[Any]) -> None:
@@ -176,7 +176,7 @@ class Sender:
         for result in list(waiting):
             result.add_done_callback(finish)
 
-    def _start_limited(self, chunk: Chunk, timeout: float | None) -> list[tuple[Any, Any]]:
+    def _start_limited(self, chunk: Chunk, wait: Wait | None) -> list[tuple[Any, Any]]:
         sent: list[tuple[Any, Any]] = []
         for part in (
             _in_parts(chunk, self._spec, self._client.shards) if self._is_writer else [chunk]
@@ -184,7 +184,7 @@ class Sender:
             for shard, rows, piece in self._route(part):
                 # A store that is split over shards is admitted once, with its first piece.
                 first = sent[0][0] if sent and not self._is_writer else None
-                sent.append((self._append(shard, piece, None if first else timeout, first), rows))
+                sent.append((self._append(shard, piece, None if first else wait, first), rows))
         return sent
 
     def _route(self, chunk: Chunk) -> list[tuple[int, Any, Chunk]]:
@@ -194,13 +194,11 @@ class Sender:
         return self.router.split(chunk, up) or [(self._client.lead(), None, chunk)]
 
     def _append(
-        self, shard: int, chunk: Chunk, timeout: float | None = None, first: Any = None
+        self, shard: int, chunk: Chunk, wait: Wait | None = None, first: Any = None
     ) -> asyncio.Future[Any]:
         append = p.Append.of(chunk)
         is_bare = chunk.priorities is None and chunk.cuts is None and not chunk.layout.outside
-        result = self._submit(
-            shard, append, chunk.nbytes, self._is_writer and is_bare, timeout, first
-        )
+        result = self._submit(shard, append, chunk.nbytes, self._is_writer and is_bare, wait, first)
         result.add_done_callback(partial(self._appended, shard, append))
         return result
 
@@ -225,13 +223,13 @@ class Sender:
         change: Any,
         nbytes: int,
         may_join: bool = False,
-        timeout: float | None = None,
+        wait: Wait | None = None,
         first: Any = None,
     ) -> asyncio.Future[Any]:
         if self._admission is None:
             result = self._client.connections[shard].ask(change, may_join=may_join)
         else:
-            result = self._admission.submit(shard, change, timeout, first)
+            result = self._admission.submit(shard, change, wait or Wait(None), first)
         self._under_way[result] = shard, nbytes
         self._bytes += nbytes
         return result

@@ -46,6 +46,11 @@ class Shard(Host):
         """For a client that cannot come through the door."""
         return frames.to_bytes(await self.answer(frames.from_bytes(call, Call)))
 
+    @ray.method(num_returns=2)
+    async def run_witnessed(self, pickled: bytes) -> tuple[Any, None]:
+        """The second ref shows whether the first has failed, without fetching a batch."""
+        return await self.run(pickled), None
+
     async def conditions(self) -> Conditions:
         if self.shard is None:
             raise self.obstacle or Error()

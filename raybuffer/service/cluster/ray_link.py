@@ -5,6 +5,7 @@ import contextlib
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,7 @@ _HOLD_CPU_SECONDS = 0.2
 _TRIES = 2  # at a door that a living shard still gives, before it is taken to be blocked
 
 _forks = {"is_from_ray": False}
+_links: "weakref.WeakSet[RayLink]" = weakref.WeakSet()  # made since Ray was last shut down
 
 # A thread that is inside Ray while another shuts it down crashes the process. Ray offers no hook
 # for its shutdown, so the step after which it counts as down is made to wait for this lock.
@@ -39,6 +41,7 @@ _USING_RAY = threading.RLock()
 
 def _disconnect(*args: Any, disconnect: Any = worker.disconnect, **kwargs: Any) -> None:
     with _USING_RAY:
+        _links.clear()
         disconnect(*args, **kwargs)
 
 
@@ -82,9 +85,12 @@ class RayLink:
         self._recipe, self._actors, self._own = recipe, actors, dict([own] if own else [])
         self._doors: dict[int, Door] = {}
         self._blocked: set[Door] = set()
+        _links.add(self)
 
     def check(self) -> None:
         check_process()
+        if self not in _links:
+            raise Closed(_RAY_ENDED)
 
     def is_up(self, shard: int) -> bool:
         with _USING_RAY:
@@ -104,8 +110,14 @@ class RayLink:
     async def whereabouts(self, shard: int, gpu: str | None) -> Whereabouts | str | None:
         return await self.call(shard, "whereabouts", gpu)
 
-    def run(self, shard: int, job: bytes) -> Any:
-        return self._actors[shard].run.remote(job)
+    def run(self, shard: int, job: bytes, on_failure: Callable[[Any], None] | None) -> Any:
+        if on_failure is None:
+            return self._actors[shard].run.remote(job)
+        ref, witness = self._actors[shard].run_witnessed.remote(job)
+        witness.future().add_done_callback(
+            lambda done: done.exception() and on_failure(plain(done.exception()))
+        )
+        return ref
 
     def pause(self, seconds: float) -> Any:
         return self._actors[0].pause.remote(seconds)
