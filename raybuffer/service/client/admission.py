@@ -117,7 +117,7 @@ class Admission:
         if needs_no_counts and not _is_refusal(result := await offer(None)):
             return result
         while True:
-            if is_due(await client.count()):
+            if client.shards == 1 or is_due(await client.count()):  # a lone shard counts itself
                 others = [each.census for each in client.connections if each is not connection]
                 result = await offer(total([Census(), *others])._replace(generator=0))
                 if not _is_refusal(result):

@@ -22,6 +22,7 @@ from raybuffer.service.client.news import News
 # Of rows that are sent for one block, unless one batch is larger. From 32 MiB, the C library would
 # take fresh pages for each.
 BLOCK_BYTES = 28 << 20
+_PLAIN = Rows(), Uniform()
 
 
 class Read(NamedTuple):
@@ -31,6 +32,7 @@ class Read(NamedTuple):
     batches: int = 1  # at most
     slots: bool = False
     is_repeatable: bool = True  # whether the shards' state alone decides what it draws
+    is_paid: bool = False  # whether another process has spent a ratio's credit on it
     may_map: bool = False
     device: Any = None  # the reader's, if the rows are on one
     spares: int = 0  # for mapped samples that are evicted before they are copied
@@ -39,7 +41,7 @@ class Read(NamedTuple):
 
 def needs_no_shard(spec: Spec) -> bool:
     """Whether a reader can draw alone. A seed or a ratio needs the shard's generator or balance."""
-    is_plain = (spec.view, spec.sampler) == (Rows(), Uniform()) and not device_of(spec.storage)
+    is_plain = (spec.view, spec.sampler) == _PLAIN and not device_of(spec.storage)
     return is_plain and spec.seed is None and spec.limit.samples_per_insert is None
 
 
@@ -152,9 +154,9 @@ class Drawing:
         return drawn
 
     def _guess(self, read: Read, samples: int) -> list[int]:
-        """A wrong guess moves the shards' generators. With one shard, a guess is seldom wrong."""
+        """A wrong guess moves the shards' generators. With one shard, none is wrong."""
         spec, known = read.spec, [each.census for each in self._client.connections]
-        may_guess = not read.is_repeatable or (len(known) == 1 and spec.seed is None)
+        may_guess = not read.is_repeatable or len(known) == 1
         if not may_guess or spec.sampler.is_distinct or lacking(spec, total(known), read.n):
             return [0] * len(known)
         expected = samples * fractions_of(known)

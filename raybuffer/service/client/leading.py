@@ -1,7 +1,6 @@
 """What a shard does for a handle's ref. It reads as any client does, and changes nothing that a
 repeat of the Ray call would change again, other than the count of samples."""
 
-import dataclasses
 import pickle
 from typing import Any, NamedTuple
 
@@ -51,17 +50,12 @@ class Leading:
         self, n: int, view: View | None, timeout: float | None, delivery: Delivery
     ) -> Any:
         """Under a ratio, the handle has already paid."""
-        spec, is_paid = self._spec, self._spec.limit.samples_per_insert is not None
-        if is_paid:
-            spec = dataclasses.replace(spec, limit=type(spec.limit)(spec.limit.min_size))
-        sender = Sender(self._client, self._news, spec)
-        planner, read = (
-            Planner(self._client, sender, self._news),
-            Read(spec, view or spec.view, n, slots=delivery.slots),
-        )
+        spec, sender = self._spec, Sender(self._client, self._news, self._spec)
+        is_paid = spec.limit.samples_per_insert is not None
+        planner = Planner(self._client, sender, self._news)
+        read = Read(spec, view or spec.view, n, slots=delivery.slots, is_paid=is_paid)
         try:
-            attempt = planner.drawing.draw if is_paid else planner.attempt
-            block = await planner.insist(attempt, read, Wait(timeout), costs=not is_paid)
+            block = await planner.insist(planner.attempt, read, Wait(timeout))
         except Error:
             if is_paid:
                 planner.refund(n, None)

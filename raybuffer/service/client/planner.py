@@ -32,15 +32,15 @@ class Planner:
         self.drawing = Drawing(client, news)
         self._lines: weakref.WeakValueDictionary[int, asyncio.Lock] = weakref.WeakValueDictionary()
 
-    async def insist(self, attempt: Any, read: Read, wait: Wait, costs: bool = True) -> Block:
-        """Repeats an attempt until it gives a block. One that `costs` is undone if given up."""
+    async def insist(self, attempt: Any, read: Read, wait: Wait) -> Block:
+        """Repeats an attempt until it gives a block. It is undone if it is given up."""
         client = self._client
         while True:
             task = client.background.spawn(attempt(read))
             try:
                 outcome = await client.answered(task, wait)
             except BaseException:
-                task.add_done_callback(partial(self.undo_attempt, read) if costs else self.salvage)
+                task.add_done_callback(partial(self._undo_attempt, read))
                 raise
             if isinstance(outcome, Block):
                 return outcome
@@ -48,6 +48,8 @@ class Planner:
 
     async def attempt(self, read: Read) -> Outcome:
         """The whole read, if it can go ahead now."""
+        if read.is_paid:
+            return await self.drawing.draw(read)
         if not is_limited(read.spec):
             await self._sender.pass_held()
             outcome = await self.drawing.draw(read)
@@ -100,13 +102,15 @@ class Planner:
                 return True
             if read.view != spec.view:  # whose samples the counts do not show
                 return (now.size, now.made, now.drawn) != (seen.size, seen.made, seen.drawn)
+            if read.is_paid:
+                return not lacking(spec, now, read.n)
             return batches_allowed(spec, self._with_leftovers(now), read.n, 1) > 0
 
         await client.until(may_be_ready, seconds)
         self._sender.tally(p.Tally(read_wait_seconds=time.monotonic() - began))
 
-    def undo_attempt(self, read: Read, task: Any) -> None:
-        if (block := self.salvage(task)) is not None:
+    def _undo_attempt(self, read: Read, task: Any) -> None:
+        if (block := self.salvage(task)) is not None and not read.is_paid:
             self.undo(read, block)
 
     def salvage(self, task: Any) -> Block | None:

@@ -26,7 +26,9 @@ def draw(ring: Ring, request: Draw, spare_rng: np.ndarray) -> Drawn:
     token = None if ring.layout is None else token_of(ring)
     if sizes and spec.sampler.takes_rows:
         raise ConfigError("The buffer was reset under this read, and is now a queue.")
-    if not sizes or census.asked < (max(sizes) if is_distinct else 1):
+    # A lone shard knows that the read cannot go ahead, and leaves its seeded order alone.
+    least = max(spec.limit.min_size if ring.shards == 1 else 1, 1)
+    if not sizes or census.asked < max(least, *(sizes if is_distinct else [1])):
         return Drawn(census, None, token)
     check_size(ring, view, sum(sizes) + request.spares, is_mapped=request.mapped == token)
     spares = min(request.spares, census.asked) if is_distinct else request.spares
