@@ -6,6 +6,7 @@ import multiprocessing
 import pickle
 import random
 import signal
+import sys
 import time
 
 import pytest
@@ -22,7 +23,17 @@ from tests.faults.rows import PATIENCE, get, held, numbers, rows, schema
 @contextlib.contextmanager
 def ctrl_c_after(seconds):
     """Processor time, since pytest's own timeout has the clock's signal."""
+    report = sys.unraisablehook
+
+    def press_again(dropped):
+        """Python drops an exception that is raised in a finalizer, even this one."""
+        if dropped.exc_type is KeyboardInterrupt:
+            signal.setitimer(signal.ITIMER_PROF, 0.05)
+        else:
+            report(dropped)
+
     before = signal.signal(signal.SIGPROF, signal.default_int_handler)
+    sys.unraisablehook = press_again
     try:
         with pytest.raises(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_PROF, seconds)
@@ -30,6 +41,22 @@ def ctrl_c_after(seconds):
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         signal.signal(signal.SIGPROF, before)
+        sys.unraisablehook = report
+
+
+def test_a_ctrl_c_that_python_drops_is_pressed_again():
+    class SlowToFinalize:
+        def __del__(self):
+            spin()
+
+    def spin():
+        deadline = time.monotonic() + PATIENCE
+        while time.monotonic() < deadline:
+            pass
+
+    with ctrl_c_after(0.01):
+        SlowToFinalize()
+        spin()
 
 
 def test_ctrl_c_among_adds_keeps_every_step_that_was_taken_once(pooled):
