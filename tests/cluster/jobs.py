@@ -29,6 +29,14 @@ def environment(home, **more):
     )
 
 
+@contextlib.contextmanager
+def two_ports():
+    """Neighbours that neither the system nor another test hands out meanwhile."""
+    command = [sys.executable, ROOT / "scripts/cluster/reserve_ports.py", "2"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as holder:
+        yield [int(port) for port in holder.stdout.readline().split()]
+
+
 class Job:
     """`job(function, *args)` runs the function there and gives its result. So does `@job`."""
 

@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-import socket
 import subprocess
 from contextlib import closing
 
@@ -11,7 +10,7 @@ import ray
 
 import raybuffer as rb
 from raybuffer.service.cluster import private_ray
-from tests.cluster.jobs import Job, environment
+from tests.cluster.jobs import Job, environment, two_ports
 
 
 def served_rows_and_doors(shards):
@@ -34,20 +33,14 @@ def why_three_shards_cannot_start():
     return str(caught.value)
 
 
-def two_free_ports():
-    """Below those that the system hands out, so that nothing takes them meanwhile."""
-    for first in range(21000, 22000, 2):
-        try:
-            with socket.create_server(("127.0.0.1", first)):
-                socket.create_server(("127.0.0.1", first + 1)).close()
-        except OSError:
-            continue
-        return [first, first + 1]
-    pytest.fail("no two neighbouring ports are free")
+@pytest.fixture
+def ports():
+    with two_ports() as reserved:
+        yield reserved
 
 
-def test_shards_keep_to_their_range_and_one_too_many_says_so(tmp_path):
-    first, last = ports = two_free_ports()
+def test_shards_keep_to_their_range_and_one_too_many_says_so(tmp_path, ports):
+    first, last = ports
     with closing(Job(environment(tmp_path, RAYBUFFER_PORTS=f"{first}-{last}"))) as job:
         rows, doors, notices = job(served_rows_and_doors, 2)
         assert (rows, sorted(door.port for door in doors), notices) == (list(range(20)), ports, [])

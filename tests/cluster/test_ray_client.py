@@ -2,13 +2,14 @@
 
 import contextlib
 import socket
+from pathlib import Path
 
 import pytest
 import ray
 
 import raybuffer as rb
 from raybuffer.service.cluster.launch import names
-from tests.cluster.jobs import Job
+from tests.cluster.jobs import Job, two_ports
 from tests.cluster.nodes import cluster_of, eventually, is_all_free
 from tests.faults.kills import kill, with_memory
 from tests.faults.rows import held, numbers, rows, schema
@@ -16,14 +17,22 @@ from tests.faults.rows import held, numbers, rows, schema
 _KEPT = []
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @pytest.fixture(scope="module")
 def both():
     """A driver on the cluster, and one outside it."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     # Without this, the process that Ray's client server forks for a client sometimes dies at once.
     steady = {"GRPC_ENABLE_FORK_SUPPORT": "0"}
-    with cluster_of(steady, head={"num_cpus": 1, "ray_client_server_port": port}) as cluster:
+    with (
+        two_ports() as (port, _),
+        cluster_of(steady, head={"num_cpus": 1, "ray_client_server_port": port}) as cluster,
+    ):
+        logs = Path(cluster.environment["RAY_TMPDIR"], "ray/session_latest/logs")
+        assert eventually(lambda: is_listening(port)), (logs / "ray_client_server.err").read_text()
         outside = Job(cluster.environment | {"RAY_ADDRESS": f"ray://127.0.0.1:{port}"})
         with contextlib.closing(outside):
             yield cluster.job, outside
