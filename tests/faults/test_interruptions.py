@@ -6,6 +6,7 @@ import multiprocessing
 import pickle
 import random
 import signal
+import subprocess
 import sys
 import time
 
@@ -14,7 +15,7 @@ import ray
 
 import raybuffer as rb
 from raybuffer.service.cluster import private_ray
-from tests.cluster.jobs import Job, environment
+from tests.cluster.jobs import ROOT, Job, environment
 from tests.cluster.nodes import cluster_of
 from tests.faults.kills import eventually, kill, process_of, restarts, shard_of, with_memory
 from tests.faults.rows import PATIENCE, get, held, numbers, rows, schema
@@ -220,3 +221,21 @@ def test_a_handle_works_in_another_process_or_says_why_not(tmp_path):
         text, has_started_ray = alone(use_elsewhere, handle, False)
         assert "finds no Ray cluster" in text and not has_started_ray
         assert "on another Ray cluster" in alone(use_elsewhere, handle, True)[0]
+
+
+DRAW_IDS_IN_CHILDREN = """
+import os, ray, raybuffer.service.cluster.launch, chaos, crowd
+for _ in range(2):
+    if not os.fork():
+        print(ray.ObjectRef.from_random().hex(), flush=True)
+        os._exit(0)
+    os.wait()
+"""
+
+
+def test_children_forked_after_the_imports_draw_different_ids(tmp_path):
+    """Two that draw the same, and join Ray together, abort."""
+    variables = environment(tmp_path, PYTHONPATH=f"{ROOT}:{ROOT / 'scripts/bench'}")
+    command = [sys.executable, "-c", DRAW_IDS_IN_CHILDREN]
+    first, second = subprocess.check_output(command, env=variables).split()
+    assert first != second

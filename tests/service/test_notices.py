@@ -67,7 +67,7 @@ class InSandbox(Shard):
 def test_a_node_without_files_in_memory_is_named_once_and_its_loss_is_told(
     serve, said, monkeypatch
 ):
-    monkeypatch.setattr(launch, "_Shard", ray.remote(InSandbox))
+    monkeypatch.setattr(launch, "_actor_class", lambda: ray.remote(InSandbox))
     replay = serve(rb.Spec(10, schema()), rb.Placement(2))
 
     (crash,) = said()

@@ -1,6 +1,7 @@
 """Starting a service, and finding one that is running."""
 
 import dataclasses
+import functools
 import os
 import secrets
 from typing import Any
@@ -26,7 +27,6 @@ from raybuffer.service.wait import Wait
 
 MAX_NAME_LENGTH = 256
 
-_Shard: Any = ray.remote(Shard)
 _SHARD_OPTIONS = {
     "namespace": NAMESPACE,
     "max_restarts": -1,
@@ -126,9 +126,15 @@ def names() -> list[str]:
     return sorted(name.removeprefix(NAMED) for name in ours if name.startswith(NAMED))
 
 
+@functools.cache
+def _actor_class() -> Any:
+    """Not made on import: it seeds an older Ray's ids, which forked children would all repeat."""
+    return ray.remote(Shard)
+
+
 def _start_shard(recipe: Recipe, index: int, group: Any, bundle: int, detached: bool) -> Any:
     placement = recipe.placement
-    options = _Shard.options(
+    options = _actor_class().options(
         name=recipe.shard_name(index),
         lifetime="detached" if detached else "non_detached",
         scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),

@@ -15,8 +15,9 @@ from raybuffer.service.cluster import private_ray
 RAMP_BYTES = 32 << 20
 
 
-@ray.remote(num_cpus=0)
 class Idle:
+    """Made an actor late, or on an older Ray a crowd's forked clients draw the same ids."""
+
     def nothing(self):
         pass
 
@@ -67,7 +68,7 @@ def awaited(contestant, replay, workload):
 @contextmanager
 def empty_call(resources=None):
     start_ray()
-    idle = Idle.options(resources=resources).remote()
+    idle = ray.remote(Idle).options(num_cpus=0, resources=resources).remote()
     yield Operation("ray-call", lambda: ray.get(idle.nothing.remote()))
     ray.kill(idle)
 
