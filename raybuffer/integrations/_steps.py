@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
@@ -9,10 +10,14 @@ from typing import Any
 import numpy as np
 
 import raybuffer as rb
-from raybuffer.core.field import ROLES, Key, nest
+from raybuffer.core.field import ROLES, Key, flatten, nest
+from raybuffer.core.rows.checking import many_values
 from raybuffer.core.rows.converting import is_group
 
 Arrays = dict[Key, np.ndarray]
+
+_NOT_NUMBERS = "OUST"  # the dtype kinds of objects and of NumPy's strings
+_LABELS: Key = ()  # stands for the trajectories' labels, since no field has it
 
 
 def leaves(value: Any, prefix: Key = ()) -> dict[Key, Any]:
@@ -37,22 +42,26 @@ class StepWriter:
     """A writer that cuts a stream wherever a step does not follow from the one before.
 
     It follows if its `obs` is the earlier step's `next_obs` and its trajectory's label is the same.
+    Text comes as an array of strings, and values whose size varies as an object array of arrays.
     """
 
     def __init__(self, buffer: rb.Buffer | rb.Handle, streams: int, timeout: float | None) -> None:
         self.streams = streams
         self.writer = buffer.writer(streams=streams, timeout=timeout)
-        self._last: list[np.ndarray] = []
+        self._buffer = buffer
+        self._last: dict[Key, np.ndarray] = {}  # `[1, streams, ...]`: where each stream stands
         self._ended = np.ones(streams, bool)
 
     def add(self, step: Arrays, ended: np.ndarray) -> None:
         """Writes `[streams, ...]` arrays, at less cost than `extend`. `ended` is their flags'."""
-        pairs = [(step[obs], step[next_obs]) for obs, next_obs in observation_pairs(step)]
-        for (starts, _), last in zip(pairs, self._last, strict=False):
-            if starts.tobytes() != last.tobytes():
-                self.writer.cut(_differ(starts[None], last)[0] & ~self._ended)
+        pairs = observation_pairs(step)
+        for obs, _ in pairs:
+            last = self._last.get(obs)
+            if last is not None and step[obs].tobytes() != last.tobytes():
+                self.writer.cut(self._differ(obs, step[obs][None], last)[0] & ~self._ended)
         self.writer.add(nest(step))
-        self._last, self._ended = [ends[None].copy() for _, ends in pairs], ended
+        self._last = {obs: _private(step[next_obs][None]) for obs, next_obs in pairs}
+        self._ended = ended
 
     def extend(
         self,
@@ -64,42 +73,65 @@ class StepWriter:
         steps = len(next(iter(rows.values())))
         if not steps:
             return
-        pairs = [(rows[obs], rows[next_obs]) for obs, next_obs in observation_pairs(rows)]
-        pairs = [pair for pair in pairs if pair[0].dtype != object]  # sizes that vary
+        pairs = {obs: (rows[obs], rows[next_obs]) for obs, next_obs in observation_pairs(rows)}
         if labels is not None:
-            pairs.append((labels, labels))
+            pairs[_LABELS] = labels, labels
         ended = np.zeros((steps, self.streams), bool)
         for flag in (rows[(role,)] for role in ROLES if (role,) in rows):
             ended |= flag.reshape(steps, self.streams, -1).any(axis=2)
 
         jumps = np.zeros((steps, self.streams), bool)
-        for starts, ends in pairs:
-            jumps[1:] |= _differ(starts[1:], ends[:-1])
-        for (starts, _), last in zip(pairs, self._last, strict=False):
-            jumps[:1] |= _differ(starts[:1], last)
+        for key, (starts, ends) in pairs.items():
+            jumps[1:] |= self._differ(key, starts[1:], ends[:-1])
+            if key in self._last:
+                jumps[:1] |= self._differ(key, starts[:1], self._last[key])
         # An episode's end explains a jump, and a window that crosses episodes may span it.
         jumps[0] &= ~self._ended
         jumps[1:] &= ~ended[:-1]
 
+        if jumps.any():  # a refusal must come before the first cut or piece
+            whole = _piece(rows, slice(None))
+            self._buffer._fit(whole, jumps.shape, lambda layout: many_values(layout, whole, 2))
         for start, stop in pairwise(sorted({0, *np.flatnonzero(jumps.any(axis=1)), steps})):
             if jumps[start].any():
                 self.writer.cut(jumps[start])
-            piece = nest({key: _listed(array[start:stop]) for key, array in rows.items()})
-            self.writer.extend(piece, None if priorities is None else priorities[start:stop])
-        self._last, self._ended = [ends[-1:].copy() for _, ends in pairs], ended[-1]
+            span = slice(start, stop)
+            self.writer.extend(_piece(rows, span), None if priorities is None else priorities[span])
+        self._last = {key: _private(ends[-1:]) for key, (_, ends) in pairs.items()}
+        self._ended = ended[-1]
+
+    def _differ(self, key: Key, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """Which of the `[T, streams]` values of a field are not the same in both."""
+        if a.shape[:2] != b.shape[:2]:  # the buffer will refuse it, and say why
+            return np.zeros(a.shape[:2], bool)
+        if a.dtype.kind in _NOT_NUMBERS or b.dtype.kind in _NOT_NUMBERS:
+            same = [_is_same(a[at], b[at]) for at in np.ndindex(a.shape[:2])]
+            return ~np.array(same, bool).reshape(a.shape[:2])
+        if a.shape != b.shape:  # a jump only where sizes may vary; else the two do not compare
+            schema = self._buffer.spec.schema
+            field = flatten(schema).get(key) if schema else None
+            return np.full(a.shape[:2], field is not None and None in field.shape)
+        unequal = a != b
+        if a.dtype.kind == "f":
+            unequal &= ~(np.isnan(a) & np.isnan(b))
+        return unequal.any(axis=tuple(range(2, a.ndim)))
 
 
-def _differ(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    if a.shape != b.shape:  # the buffer will refuse it, and say why
-        return np.zeros(a.shape[:2], bool)
-    unequal = a != b
-    if a.dtype.kind == "f":
-        unequal &= ~(np.isnan(a) & np.isnan(b))
-    return unequal.any(axis=tuple(range(2, a.ndim)))
+def _is_same(a: Any, b: Any) -> bool:
+    """Whether one row's text or array equals another's. NaN equals NaN."""
+    if isinstance(a, str | bytes) or isinstance(b, str | bytes):
+        return isinstance(a, str | bytes) and isinstance(b, str | bytes) and a == b
+    a, b = np.asarray(a), np.asarray(b)
+    return np.array_equal(a, b, equal_nan=a.dtype.kind == b.dtype.kind == "f")
 
 
-def _listed(array: np.ndarray) -> Any:
-    return array.tolist() if array.dtype == object else array
+def _private(array: np.ndarray) -> np.ndarray:
+    return copy.deepcopy(array) if array.dtype.hasobject else array.copy()
+
+
+def _piece(rows: Arrays, span: slice) -> dict[str, Any]:
+    arrays = ((key, array[span]) for key, array in rows.items())
+    return nest({key: a.tolist() if a.dtype.kind in _NOT_NUMBERS else a for key, a in arrays})
 
 
 def require_room(buffer: rb.Buffer | rb.Handle, rows: int, source: str) -> None:
