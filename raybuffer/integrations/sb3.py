@@ -15,10 +15,11 @@ import torch
 import raybuffer as rb
 from raybuffer.core import checks
 from raybuffer.core.field import Key, flatten, label, nest
-from raybuffer.core.rows.converting import cast, field_array, refusal
+from raybuffer.core.rows.converting import cast, field_array, refusal, to_array
+from raybuffer.core.spec import View
 from raybuffer.core.verbs import resolve
 from raybuffer.integrations._common import needs_extra, open_buffer
-from raybuffer.integrations._steps import StepWriter, leaves
+from raybuffer.integrations._steps import Arrays, StepWriter, leaves
 
 with needs_extra("sb3"):
     from gymnasium import spaces
@@ -26,7 +27,11 @@ with needs_extra("sb3"):
     from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
     from stable_baselines3.common.vec_env import VecNormalize
 
+    from raybuffer.integrations import _sb3_settings as settings
+
 __all__ = ["ReplayBuffer"]
+
+_UNSAVED = ("_steps", "_is_compared")
 
 
 class ReplayBuffer(buffers.ReplayBuffer):
@@ -34,11 +39,14 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     The keyword-only arguments go in `replay_buffer_kwargs`. `buffer` is a buffer, the name of a
     served one, or the spec of a new one; by default one of `buffer_size` rows is made, with an
-    `NStep` view if `n_steps` is above 1. Rows have the fields that `gymnasium.record` writes.
-    A served buffer that is not ready after `timeout` seconds raises `NotReady`.
+    `NStep` view if `n_steps` is above 1. `gamma` is the model's unless it is given. Rows have the
+    fields that `gymnasium.record` writes. A served buffer that is not ready after `timeout`
+    seconds raises `NotReady`.
 
     A pickle carries the rows, and loads as a buffer in this process even if they were served.
     """
+
+    _is_compared = False  # with the settings of the model that samples it
 
     def __init__(
         self,
@@ -52,7 +60,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         *,
         buffer: rb.Buffer | rb.Handle | rb.Spec | str | None = None,
         n_steps: int | None = None,
-        gamma: float = 0.99,
+        gamma: float | None = None,
         timeout: float | None = 60,
     ) -> None:
         # Skips the direct base, which would allocate arrays of its own.
@@ -64,18 +72,23 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._timeout = checks.seconds("timeout", timeout)
         self._fields = _fields(observation_space, action_space, optimize_memory_usage)
 
-        view = rb.Rows() if n_steps in (None, 1) else rb.NStep(n_steps or 0, gamma)
+        n_steps = None if n_steps is None else checks.whole("n_steps", n_steps)
+        gamma = None if gamma is None else checks.real("gamma", gamma, 0, 1)
+        model = settings.calling_model()
+        view = settings.view_for(n_steps, gamma, model) if buffer is None else rb.Rows()
         capacity = max(checks.whole("buffer_size", buffer_size) // n_envs, 1) * n_envs
         seed = int(np.random.randint(2**31))  # so that the algorithm's seed fixes the draws
         self.buffer = open_buffer(buffer, rb.Spec(capacity, nest(self._fields), view, seed=seed))
         spec = self.buffer.spec
         self.buffer_size = max(spec.capacity // n_envs, 1)
         self._view = spec.view
-        if isinstance(spec.view, rb.Window):
-            raise rb.ConfigError(f"Stable-Baselines3 learns from Rows or NStep, not {spec.view}.")
-        if n_steps is not None and spec.view != view:
-            raise rb.ConfigError(f"n_steps asks for {view}, but the buffer's view is {spec.view}.")
-        _check_schema(spec, self._fields)
+        settings.check_view(spec.view, n_steps, gamma)
+        settings.check_fields(spec, self._fields)
+        if optimize_memory_usage:  # which a schema inferred from the first write would not do
+            self.buffer._declare(nest(self._fields))
+        if model is not None:
+            settings.warn_of_differences(model, spec)
+            self._is_compared = True
 
     def add(
         self,
@@ -86,13 +99,16 @@ class ReplayBuffer(buffers.ReplayBuffer):
         done: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        """Writes one step of each environment."""
+        """Writes one step of each environment. Their number may change, as it can after a load."""
         timed_out = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
         step = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs}
-        given = leaves(step | {"terminated": done, "truncated": timed_out})
-        rows = {key: self._conform(key, given.get(key)) for key in self._fields}
-        ended = rows[("terminated",)] | rows[("truncated",)]
-        rows[("terminated",)] = ended & ~rows[("truncated",)]
+        rows = self._conform(step | {"terminated": done, "truncated": timed_out}, len(infos))
+        if len(infos) != self.n_envs:
+            self._regroup(len(infos))
+        # Where time limits are not handled, the library looks at `done` alone.
+        ended = rows[("terminated",)] | (timed_out & bool(self.handle_timeout_termination))
+        rows[("truncated",)] = ended & timed_out
+        rows[("terminated",)] = ended & ~timed_out
         self._steps.add(rows, ended)
         self.pos = (self.pos + 1) % self.buffer_size
         self.full = self.full or self.pos == 0
@@ -100,19 +116,26 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """A batch in the shapes and dtypes of Stable-Baselines3's own, normalised through `env`."""
         self.flush()
-        batch = resolve(self.buffer.sample(batch_size, device="cpu", timeout=self._timeout))
-        dones = batch["terminated"].bool()
+        if not self._is_compared:  # it was loaded, or made apart from its model
+            if (model := settings.calling_model()) is not None:
+                settings.warn_of_differences(model, self.buffer.spec)
+            self._is_compared = True
+        view = self._view_now()
+        options: dict[str, Any] = {"view": view, "device": "cpu", "timeout": self._timeout}
+        batch = resolve(self.buffer.sample(batch_size, **options))
+        dones, discounts = batch["terminated"].bool(), batch.discounts
         if not self.handle_timeout_termination:
             dones = dones | batch["truncated"].bool()
-        actions = batch["action"].reshape(-1, self.action_dim)
+            discounts = None if discounts is None else discounts * ~dones
+        actions = self._array(batch, ("action",)).reshape(len(batch), self.action_dim)
         is_dict = isinstance(self.obs_shape, dict)
         return (DictReplayBufferSamples if is_dict else ReplayBufferSamples)(
-            self._observations(batch["obs"], env),
-            (actions.float() if actions.is_floating_point() else actions).to(self.device),
-            self._observations(batch["next_obs"], env),
+            self._observations(batch, "obs", env),
+            self._tensor(actions.astype(self._maybe_cast_dtype(actions.dtype), copy=False)),
+            self._observations(batch, "next_obs", env),
             self._column(dones),
-            self._column(self._rewards(batch["reward"], env)),
-            self._column(batch.discounts) if isinstance(self._view, rb.NStep) else None,
+            self._column(self._rewards(batch, env)),
+            None if discounts is None else self._column(discounts),
         )
 
     def size(self) -> int:
@@ -138,7 +161,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def __getstate__(self) -> dict[str, Any]:
         self.flush()
-        state = {name: value for name, value in vars(self).items() if name != "_steps"}
+        state = {name: value for name, value in vars(self).items() if name not in _UNSAVED}
         if not isinstance(self.buffer, rb.Buffer):
             with tempfile.TemporaryDirectory() as directory:
                 resolve(self.buffer.save(Path(directory, "rows")))
@@ -149,28 +172,69 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def _steps(self) -> StepWriter:
         return StepWriter(self.buffer, self.n_envs, self._timeout)
 
-    def _conform(self, key: Key, value: Any) -> np.ndarray:
-        field, array = self._fields[key], field_array(key, value)
-        shape: Any = (self.n_envs, *field.shape)
-        if array.size != math.prod(shape):
-            raise refusal(key, f"a step has shape {array.shape}, but the spaces give {shape}")
-        return cast(key, array, field.dtype).reshape(shape)
+    def _regroup(self, n_envs: int) -> None:
+        """Goes on with another number of environments, whose trajectories start now."""
+        steps = StepWriter(self.buffer, n_envs, self._timeout)
+        if "_steps" in vars(self):
+            self._steps.writer.close()
+        self._steps, self.n_envs = steps, n_envs
+        self.buffer_size = max(self.buffer.spec.capacity // n_envs, 1)
+        held = self.size()
+        self.pos, self.full = held % self.buffer_size, held >= self.buffer_size
 
-    def _observations(self, stored: Any, env: VecNormalize | None) -> Any:
-        shapes: Any = self.obs_shape
-        if not isinstance(shapes, dict):
-            return self._tensor(self._normalize_obs(stored.reshape(-1, *shapes).numpy(), env))
-        arrays = {name: stored[name].reshape(-1, *shape).numpy() for name, shape in shapes.items()}
-        normalised: Any = self._normalize_obs(arrays, env)
-        return {name: self._tensor(array) for name, array in normalised.items()}
+    def _conform(self, step: dict[str, Any], n_envs: int) -> Arrays:
+        given, rows = leaves(step), {}
+        for key, field in self._fields.items():
+            if key not in given:
+                raise refusal(key, "it is missing")
+            array, shape = field_array(key, given.pop(key)), (n_envs, *field.shape)
+            if array.shape != shape:
+                array = _reshaped(key, array, shape)
+            rows[key] = cast(key, array, field.dtype)
+        for key in given:
+            checks.warn(f'"{label(key)}" is not in the observation space, so it is not stored.')
+        return rows
 
-    def _rewards(self, rewards: torch.Tensor, env: VecNormalize | None) -> torch.Tensor:
+    def _view_now(self) -> View:
+        """Until n steps have been taken, samples span those that have, as the library's own do."""
+        view, taken = self._view, self.buffer_size if self.full else self.pos
+        if not isinstance(view, rb.NStep) or not 0 < taken < view.n:
+            return view
+        if self.buffer.spec.sampler.serves_other_views:
+            return dataclasses.replace(view, n=min(max(self.size(), 1), view.n))
+        if not resolve(self.buffer.stats()).drawable:
+            self._steps.writer.cut()
+            self.flush()
+        return view
+
+    def _array(self, batch: rb.Batch, key: Key) -> np.ndarray:
+        """A field in the dtype of its space, whatever a given buffer stores."""
+        stored = batch[key[0] if len(key) == 1 else key]
+        return cast(key, field_array(key, stored), self._fields[key].dtype)
+
+    def _observations(self, batch: rb.Batch, name: str, env: VecNormalize | None) -> Any:
+        def read(key: Key, space: Any) -> Any:
+            if isinstance(space, spaces.Dict):
+                return {part: read((*key, part), space[part]) for part in space}
+            array = self._array(batch, key)
+            return array[:, None] if isinstance(space, spaces.Discrete) else array
+
+        def tensors(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {part: tensors(each) for part, each in value.items()}
+            return self._tensor(value)
+
+        return tensors(self._normalize_obs(read((name,), self.observation_space), env))
+
+    def _rewards(self, batch: rb.Batch, env: VecNormalize | None) -> torch.Tensor:
         if env is None:
-            return rewards
-        # VecNormalize's clip is meant for one reward, so a sum of n gets the room of n.
-        view = self._view
-        room = sum(view.gamma**k for k in range(view.n)) if isinstance(view, rb.NStep) else 1
-        return torch.from_numpy(self._normalize_reward(rewards.numpy() / room, env)) * room
+            return batch["reward"]
+        # VecNormalize's clip is meant for one reward, so a sum of k gets the room of k.
+        room: Any = 1
+        if isinstance(view := self._view, rb.NStep):
+            room = np.cumsum(view.gamma ** np.arange(view.n))[to_array(batch._steps) - 1]
+        rewards = self._normalize_reward(to_array(batch["reward"]) / room, env)
+        return torch.from_numpy(rewards * room)
 
     def _tensor(self, array: Any) -> torch.Tensor:
         return self.to_torch(array, copy=False)
@@ -196,12 +260,12 @@ def _fields(obs: spaces.Space, action: spaces.Space, share_obs: bool) -> dict[Ke
     return fields
 
 
-def _check_schema(spec: rb.Spec, ours: dict[Key, rb.Field]) -> None:
-    """Refuses a buffer of other fields now, rather than when learning starts."""
-    theirs = flatten(spec.schema) if spec.schema else ours
-    for key in sorted(ours.keys() | theirs.keys()):
-        shapes = [f"shape {each[key].shape}" if key in each else "none" for each in (ours, theirs)]
-        if shapes[0] != shapes[1]:
-            raise rb.ConfigError(
-                f'field "{label(key)}": the algorithm has {shapes[0]}, but the buffer {shapes[1]}.'
-            )
+def _reshaped(key: Key, array: np.ndarray, shape: Any) -> np.ndarray:
+    """Adds or drops axes of size 1, or unflattens. Any other reshape would shuffle the values."""
+    size = math.prod(shape)
+    forms = shape, (shape[0], math.prod(shape[1:])), (size,)
+    if [n for n in array.shape if n != 1] not in ([n for n in form if n != 1] for form in forms):
+        raise refusal(
+            key, f"a step has shape {array.shape}, but the spaces and {shape[0]} infos give {shape}"
+        )
+    return array.reshape(shape)

@@ -124,7 +124,7 @@ def test_a_time_limit_is_done_only_when_timeouts_are_not_handled(make, handle_ti
 def test_n_step_targets_are_those_of_the_library_s_own(normalise):
     options = {"n_steps": 3, "gamma": 0.5}
     env = VecNormalize(counters(), norm_obs=False) if normalise else counters()
-    model = trained(DQN, env, steps=0, options=options)
+    model = trained(DQN, env, steps=0, options=options, gamma=0.5)
     own = mirror(model, buffers.NStepReplayBuffer, **options)
     model.learn(40)  # where both environments have just ended an episode
     ours, theirs = (
@@ -199,3 +199,138 @@ def test_float64_actions_of_several_axes_come_back_as_the_library_s_own_do():
 def test_a_buffer_that_cannot_serve_the_algorithm_is_refused_at_once(options, cause):
     with pytest.raises(rb.ConfigError, match=cause):
         trained(DQN, counters(), steps=0, options=options)
+
+
+def discounts_of(model):
+    return set(model.replay_buffer.sample(2000).discounts.flatten().tolist())
+
+
+@pytest.mark.filterwarnings("error")
+def test_n_steps_are_discounted_by_the_model_s_gamma_even_after_it_is_loaded(tmp_path):
+    model = trained(DQN, counters(), gamma=0.5, options={"n_steps": 3})
+    assert discounts_of(model) == {0, 0.5, 0.25, 0.125}
+    model.save(tmp_path / "model")
+    loaded = DQN.load(tmp_path / "model", counters(), gamma=0.25).learn(40)
+    assert discounts_of(loaded) == {0, 0.25, 0.25**2, 0.25**3}
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_given_buffer_with_the_model_s_gamma_needs_no_other():
+    options = {"buffer": rb.Spec(100, view=rb.NStep(2, 0.5)), "n_steps": 2}
+    assert discounts_of(trained(DQN, counters(), gamma=0.5, options=options)) == {0, 0.5, 0.25}
+
+
+@pytest.mark.filterwarnings("ignore:`n_steps=")
+@pytest.mark.parametrize(
+    ("settings", "options", "cause"),
+    [
+        ({"gamma": 0.5}, {"n_steps": 3, "gamma": 0.9}, "gamma=0.5, but .* gamma=0.9"),
+        ({}, {"buffer": rb.Spec(99, view=rb.NStep(3, 0.9))}, "gamma=0.99, but .* gamma=0.9"),
+        ({}, {"gamma": 0.9}, "gamma=0.9 in replay_buffer_kwargs has no effect"),
+        ({"n_steps": 3}, {}, "asks for n_steps=3, but its buffer gives 1"),
+        ({}, {"buffer": rb.Spec(99, sampler=rb.Prioritized())}, "importance weights"),
+        ({}, {"buffer": rb.Spec(99, view=rb.NStep(3, 0.99, lasts=()))}, 'first step.s "next_obs"'),
+        (
+            {"optimize_memory_usage": True},
+            {"buffer": rb.Spec(99, schema_for(Counter()))},
+            "next_of",
+        ),
+    ],
+)
+def test_a_setting_that_the_samples_will_not_follow_is_named(settings, options, cause):
+    with pytest.warns(UserWarning, match=cause):
+        trained(DQN, counters(), steps=0, options=options, **settings)
+
+
+def test_a_buffer_made_apart_from_its_model_says_which_gamma_it_uses():
+    with pytest.warns(UserWarning, match="Pass gamma"):
+        apart = ReplayBuffer(100, NUMBER, spaces.Discrete(3), n_envs=2, n_steps=3)
+    model = trained(DQN, counters(), steps=0, gamma=0.5)
+    model.replay_buffer = apart
+    with pytest.warns(UserWarning, match="gamma=0.5, but .* gamma=0.99"):
+        model.learn(16)
+
+
+def test_optimize_memory_usage_shapes_a_given_buffer_that_has_no_schema(make):
+    options = {"buffer": make(rb.Spec(100))}
+    trained(DQN, counters(), steps=8, options=options, optimize_memory_usage=True)
+    assert options["buffer"].spec.schema["next_obs"].next_of == ("obs",)
+
+
+def test_sac_trains_before_any_of_many_environments_has_taken_n_steps():
+    model = SAC(
+        "MlpPolicy",
+        make_vec_env("Pendulum-v1", n_envs=64),
+        buffer_size=1000,
+        replay_buffer_class=ReplayBuffer,
+        replay_buffer_kwargs={"n_steps": 3},
+        gamma=0.5,
+        policy_kwargs={"net_arch": [8]},
+    ).learn(128)
+    assert model._n_updates == 1 and discounts_of(model) == {0.25}
+    assert discounts_of(model.learn(64, reset_num_timesteps=False)) == {0.125}
+
+
+@pytest.mark.filterwarnings("ignore:.*importance weights")
+@pytest.mark.parametrize("sampler", [rb.Uniform(), rb.Prioritized()])
+def test_a_given_buffer_serves_the_first_steps_too(make, sampler):
+    buffer = make(rb.Spec(100, view=rb.NStep(9, 0.5), sampler=sampler))
+    options = {"buffer": buffer, "timeout": 5}
+    env = DummyVecEnv([partial(Counter, length=50)] * 4)
+    model = trained(DQN, env, steps=16, gamma=0.5, options=options)
+    assert model._n_updates == 1 and min(discounts_of(model)) == 0.5**4
+
+
+@pytest.mark.parametrize("n_envs", [1, 5])
+def test_saved_rows_resume_with_another_number_of_environments(tmp_path, n_envs):
+    settings = {"buffer_size": 200, "options": {"n_steps": 3}}
+    model = trained(DQN, counters(), steps=16, **settings)
+    model.save_replay_buffer(tmp_path / "rows.pkl")
+    env = DummyVecEnv([partial(Counter, 9, 50_000 + 1000 * index) for index in range(n_envs)])
+    other = trained(DQN, env, steps=0, **settings)
+    other.load_replay_buffer(tmp_path / "rows.pkl")
+    ours = other.learn(20).replay_buffer
+    real = [step for each in (model.env, env) for steps in each.get_attr("steps") for step in steps]
+    assert sorted(transitions(ours.buffer)) == sorted(real)
+    assert (ours.n_envs, ours.buffer_size) == (n_envs, 200 // n_envs)
+    assert ours.size() == ours.pos == 36 // n_envs
+    samples = ours.sample(2000)
+    assert set((samples.next_observations - samples.observations).flatten().tolist()) == {1, 2, 3}
+
+
+def test_a_loaded_buffer_says_that_it_keeps_its_own_n_steps(tmp_path):
+    trained(DQN, counters(), options={"n_steps": 2}).save_replay_buffer(tmp_path / "rows.pkl")
+    other = trained(DQN, counters(), steps=0, options={"n_steps": 3})
+    other.load_replay_buffer(tmp_path / "rows.pkl")
+    with pytest.warns(UserWarning, match="n_steps=3, but its buffer gives 2"):
+        other.learn(16)
+
+
+def test_samples_have_the_dtypes_of_the_spaces_whatever_a_given_buffer_stores():
+    wide = dict.fromkeys(["obs", "next_obs"], rb.Field((1,), "float64"))
+    schema = schema_for(Counter()) | wide | {"action": rb.Field((), "uint8")}
+    model = trained(DQN, counters(), steps=0, options={"buffer": rb.Spec(100, schema)})
+    own = mirror(model, buffers.ReplayBuffer)
+    assert_same_transitions(model.learn(40).replay_buffer, own)
+
+
+def test_a_step_is_neither_shuffled_nor_trimmed_in_silence():
+    space = spaces.Dict(image=spaces.Box(0, 9, (3, 4, 5)))
+    ours = ReplayBuffer(10, space, spaces.Discrete(2), "cpu", 2)
+    image, rest = np.zeros((2, 3, 4, 5)), (np.zeros(2), np.zeros(2), np.zeros(2), [{}, {}])
+    with pytest.raises(rb.SchemaError, match=r"obs/image.*\(2, 4, 5, 3\)"):
+        ours.add({"image": np.moveaxis(image, 1, -1)}, {"image": image}, *rest)
+    with pytest.raises(rb.SchemaError, match=r"next_obs/image.*missing"):
+        ours.add({"image": image}, {}, *rest)
+    with pytest.raises(rb.SchemaError, match="3 infos"):
+        ours.add({"image": image}, {"image": image}, *rest[:3], [{}] * 3)
+    assert (ours.size(), ours.n_envs) == (0, 2)
+    with pytest.warns(UserWarning, match='"obs/task" is not in the observation space'):
+        ours.add({"image": image, "task": ["lift", "drop"]}, {"image": image}, *rest)
+
+
+def test_a_multi_discrete_grid_gives_one_observation_for_each_sample():
+    ours = ReplayBuffer(10, spaces.MultiDiscrete([[5, 5, 5], [5, 5, 5]]), spaces.Discrete(2), "cpu")
+    grid = np.array([[[0, 1, 2], [3, 4, 0]]])
+    ours.add(grid, grid, np.zeros(1), np.zeros(1), np.zeros(1), [{}])
+    assert ours.sample(4).observations.tolist() == grid.tolist() * 4
