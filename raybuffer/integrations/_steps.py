@@ -16,7 +16,6 @@ from raybuffer.core.rows.converting import is_group
 
 Arrays = dict[Key, np.ndarray]
 
-_NOT_NUMBERS = "OUST"  # the dtype kinds of objects and of NumPy's strings
 _LABELS: Key = ()  # stands for the trajectories' labels, since no field has it
 
 
@@ -101,24 +100,32 @@ class StepWriter:
         self._ended = ended[-1]
 
     def _differ(self, key: Key, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        """Which of the `[T, streams]` values of a field are not the same in both."""
         if a.shape[:2] != b.shape[:2]:  # the buffer will refuse it, and say why
             return np.zeros(a.shape[:2], bool)
-        if a.dtype.kind in _NOT_NUMBERS or b.dtype.kind in _NOT_NUMBERS:
-            same = [_is_same(a[at], b[at]) for at in np.ndindex(a.shape[:2])]
-            return ~np.array(same, bool).reshape(a.shape[:2])
-        if a.shape != b.shape:  # a jump only where sizes may vary; else the two do not compare
-            schema = self._buffer.spec.schema
-            field = flatten(schema).get(key) if schema else None
-            return np.full(a.shape[:2], field is not None and None in field.shape)
-        unequal = a != b
-        if a.dtype.kind == "f":
-            unequal &= ~(np.isnan(a) & np.isnan(b))
-        return unequal.any(axis=tuple(range(2, a.ndim)))
+        if a.shape == b.shape or _holds_objects(a) or _holds_objects(b):
+            return differs(a, b)
+        # Unlike shapes are a jump only where sizes may vary. Elsewhere the two do not compare.
+        schema = self._buffer.spec.schema
+        field = flatten(schema).get(key) if schema else None
+        return np.full(a.shape[:2], field is not None and None in field.shape)
+
+
+def differs(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Which of a field's `[T, streams]` values are not the same in both. NaN equals NaN."""
+    if _holds_objects(a) or _holds_objects(b):
+        same = [_is_same(a[at], b[at]) for at in np.ndindex(a.shape[:2])]
+        return ~np.array(same, bool).reshape(a.shape[:2])
+    unequal = a != b
+    if a.dtype.kind == "f":
+        unequal &= ~(np.isnan(a) & np.isnan(b))
+    return unequal.any(axis=tuple(range(2, a.ndim)))
+
+
+def _holds_objects(array: np.ndarray) -> bool:
+    return array.dtype.kind in "OUST"  # or NumPy's strings, of any kind
 
 
 def _is_same(a: Any, b: Any) -> bool:
-    """Whether one row's text or array equals another's. NaN equals NaN."""
     if isinstance(a, str | bytes) or isinstance(b, str | bytes):
         return isinstance(a, str | bytes) and isinstance(b, str | bytes) and a == b
     a, b = np.asarray(a), np.asarray(b)
@@ -131,7 +138,7 @@ def _private(array: np.ndarray) -> np.ndarray:
 
 def _piece(rows: Arrays, span: slice) -> dict[str, Any]:
     arrays = ((key, array[span]) for key, array in rows.items())
-    return nest({key: a.tolist() if a.dtype.kind in _NOT_NUMBERS else a for key, a in arrays})
+    return nest({key: a.tolist() if _holds_objects(a) else a for key, a in arrays})
 
 
 def require_room(buffer: rb.Buffer | rb.Handle, rows: int, source: str) -> None:

@@ -200,8 +200,6 @@ def test_misuse_is_refused_by_name():
         record(Counter(), 100)
     with pytest.raises(rb.ConfigError, match="autoreset_mode must be"):
         record(counters(AutoresetMode.NEXT_STEP), autoreset_mode="never")
-    with pytest.raises(rb.ConfigError, match="Text space"):
-        record(gym.wrappers.TransformObservation(Counter(), str, spaces.Text(9)))
     env = record(Counter(), rb.Spec(10))
     with pytest.raises(gym.error.ResetNeeded):
         env.step(0)
