@@ -38,9 +38,9 @@ class _lazy(Generic[Value]):
 class Batch:
     """Samples that belong to the caller: contiguous, writable, and sharing nothing with the buffer.
 
-    `data` is a TensorDict of every field but the unpadded varying ones, which `batch[name]` gives
-    as lists. `discounts` is set under NStep and `mask` for padded windows; else they are None.
-    `lengths` has the true sizes of each padded field. `evicted` counts the rows of an epoch's
+    `data` is a TensorDict of every field but text and unpadded varying ones, which `batch[name]`
+    gives as lists. `discounts` is set under NStep and `mask` for padded windows; else they are
+    None. `lengths` has the true sizes of each padded field. `evicted` counts the rows of an epoch's
     batch that were gone when it was read.
     """
 
@@ -133,7 +133,9 @@ class Batch:
 
     def _mapped(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
         def apply(value: Any) -> Any:
-            return [apply(item) for item in value] if isinstance(value, list) else function(value)
+            if isinstance(value, list):
+                return [apply(item) for item in value]
+            return value if isinstance(value, str | bytes) else function(value)
 
         batch = copy.copy(self)
         batch._fields = {key: apply(value) for key, value in self._fields.items()}

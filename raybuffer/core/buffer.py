@@ -20,7 +20,7 @@ from raybuffer.core.read.batches import Batches
 from raybuffer.core.read.parts import Part
 from raybuffer.core.read.requests import Delivery, Fetch, fetch, fetched_view, with_slots
 from raybuffer.core.ring.direct import allows_direct, store_directly
-from raybuffer.core.ring.ids import era_of, first_id
+from raybuffer.core.ring.ids import leap_from
 from raybuffer.core.ring.limit import (
     batches_allowed,
     check_write_size,
@@ -38,6 +38,7 @@ from raybuffer.core.spec import Spec, View, device_of, with_layout
 from raybuffer.core.stats import ShardStats, Stats
 from raybuffer.core.tensors import usable_device
 from raybuffer.core.verbs import Verbs
+from raybuffer.core.views.passed_flags import warn_of_passed_flags
 from raybuffer.core.views.selection import Selection
 from raybuffer.core.write.writer import CHUNK_ROWS, Writer
 
@@ -96,6 +97,7 @@ class Buffer(Verbs):
 
     def _start(self, ring: Ring) -> None:
         self._unsent: dict[Writer, None] = {}  # in the order in which they staged rows
+        warn_of_passed_flags(ring.spec)
         self._use(ring)
 
     def _use(self, ring: Ring) -> None:
@@ -124,7 +126,7 @@ class Buffer(Verbs):
     def _restore(self, path: Any) -> None:
         issued = self._settled().state.next_id
         ring = _load(path, {"storage": self._spec.storage})
-        ring.state.next_id = first_id(0, era_of(max(issued, ring.state.next_id)) + 1)
+        ring.state.next_id = leap_from(max(issued, ring.state.next_id))
         self._use(ring)
 
     def _agree(self, layout: Layout) -> None:
@@ -132,9 +134,9 @@ class Buffer(Verbs):
         self._use(open_ring(spec, _memory_for(spec), state=old.state))
         self._ring.wanted = old.wanted
 
-    def _fit(self, rows: Any, axes: int, check: Any) -> Any:
+    def _fit(self, rows: Any, leading: tuple[int, ...], check: Any) -> Any:
         try:
-            return super()._fit(rows, axes, check)
+            return super()._fit(rows, leading, check)
         except Error:
             self._count_refusal()
             raise
@@ -157,6 +159,9 @@ class Buffer(Verbs):
             self._rows_allowed()
         first = self._apply(chunk)
         return torch.from_numpy(np.arange(first, first + len(chunk))) if want_ids else None
+
+    def _at_once(self, ids: np.ndarray | None) -> torch.Tensor | None:
+        return None if ids is None else torch.from_numpy(ids)
 
     def _rows_allowed(self) -> int:
         if self._spec.limit.samples_per_insert is None:

@@ -4,6 +4,8 @@ import math
 import numbers
 import os
 import reprlib
+import sys
+import warnings
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,14 @@ LARGEST = 2**63 - 1
 def shown(value: Any) -> str:
     """A repr that stays short whatever it is given."""
     return reprlib.repr(value)
+
+
+def warn(text: str) -> None:
+    """A warning that names the user's own line."""
+    level, frame = 2, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("raybuffer."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(text, stacklevel=level)
 
 
 def whole(name: str, value: Any, least: int = 1, most: int = LARGEST) -> int:

@@ -28,6 +28,8 @@ COMPRESSIONS = ("lz4",)
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _OTHERS = ["bool", "float16", "float32", "float64", "complex64", "complex128"]
 DTYPES = (*_INTEGERS, *_OTHERS, "bfloat16")
+TEXTS = ("str", "bytes")
+_TEXT_KINDS = {"U": "str", "T": "str", "S": "bytes"}  # NumPy's, of any width
 _DTYPE_ALIASES = {"float": "float32", "int": "int64"}
 
 
@@ -45,14 +47,14 @@ def dtype_of(dtype: Any) -> np.dtype:
     if type(dtype).__module__ == "torch" or isinstance(dtype, str):
         name = str(dtype).removeprefix("torch.")
     elif isinstance(dtype, np.dtype | type):
-        name = np.dtype(dtype).name
+        name = _TEXT_KINDS.get(np.dtype(dtype).kind, np.dtype(dtype).name)
     else:
         name = ""
     name = _DTYPE_ALIASES.get(name, name)
     if dtype is float:
         name = "float32"
-    if name not in DTYPES:
-        raise ConfigError(f"dtype must be one of {', '.join(DTYPES)}, not {checks.shown(dtype)}.")
+    if name not in (names := DTYPES + TEXTS):
+        raise ConfigError(f"dtype must be one of {', '.join(names)}, not {checks.shown(dtype)}.")
     return dtype_named(name)
 
 
@@ -64,9 +66,14 @@ def is_float(dtype: np.dtype) -> bool:
     return dtype.kind == "f" or is_bfloat16(dtype)
 
 
+def is_text(dtype: np.dtype) -> bool:
+    """Whether a field holds a string, or bytes."""
+    return dtype.kind in _TEXT_KINDS
+
+
 @dataclass(frozen=True)
 class Field:
-    """One array in every row.
+    """One array in every row, or with the dtype "str" or "bytes", one of those.
 
     `None` in `shape` marks a size that varies from row to row. Such a field is read as a list, or
     stacked if `pad` is "edge" or "zero". `role` makes the field the "terminated", "truncated" or
@@ -74,7 +81,7 @@ class Field:
     """
 
     shape: tuple[int | None, ...]
-    dtype: Annotated[Any, (*DTYPES, *_DTYPE_ALIASES)]
+    dtype: Annotated[Any, (*DTYPES, *TEXTS, *_DTYPE_ALIASES)]
     _: KW_ONLY
     role: Annotated[str, ROLES] | None = None
     pad: Annotated[str, PADS] | None = None
@@ -97,6 +104,12 @@ class Field:
             compress=checks.one_of("compress", self.compress, (None, *COMPRESSIONS)),
             next_of=None if self.next_of is None else name_of("next_of", self.next_of),
         )
+        options = self.role, self.pad, self.next_of, self.frames
+        if is_text(self.dtype) and (self.shape or any(options)):
+            raise ConfigError(
+                f"A {self.dtype.name} field holds one value a row, of any length. "
+                f"It has shape (), and of the options takes only compress."
+            )
         varies = None in self.shape
         if math.prod(n or 1 for n in self.shape) * self.dtype.itemsize > MAX_FIELD_BYTES:
             raise ConfigError(f"shape {self.shape} is over the limit of {MAX_FIELD_BYTES:,} bytes.")
@@ -108,11 +121,19 @@ class Field:
             raise ConfigError(f"role={self.role!r} needs one value a row, not shape {self.shape}.")
         if self.frames is not None:
             checks.normalize(self, frames=checks.whole("frames", self.frames, 1, MAX_FRAMES))
-            if not self.shape or (self.shape[0] or 0) % self.frames:
+            if stack_axis(self.shape, self.frames or 1) is None:
                 raise ConfigError(
-                    f"frames={self.frames} stacks along the first axis, "
-                    f"but shape {self.shape} does not divide that way."
+                    f"frames={self.frames} needs a first axis that divides by it, or a last axis "
+                    f"of 1 or 3 channels a frame, but shape is {self.shape}."
                 )
+
+
+def stack_axis(shape: tuple[Any, ...], frames: int) -> int | None:
+    """0 or -1: the axis with one entry for each frame, else three. Else the first, if it can."""
+    if not shape:
+        return None
+    likely = (axis for channels in (1, 3) for axis in (0, -1) if shape[axis] == channels * frames)
+    return next(likely, None if shape[0] % frames else 0)
 
 
 def is_single(field: Field) -> bool:

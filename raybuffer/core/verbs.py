@@ -3,10 +3,9 @@
 import hashlib
 import numbers
 import sys
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,9 +22,12 @@ from raybuffer.core.rows.checking import many_values
 from raybuffer.core.rows.chunk import CUT, ENDED, Chunk
 from raybuffer.core.rows.converting import to_ids, to_priorities
 from raybuffer.core.rows.encoding import encode
+from raybuffer.core.rows.groups import has_no_rows
 from raybuffer.core.rows.inferring import infer_schema
 from raybuffer.core.rows.layout import Layout, layout_of
 from raybuffer.core.spec import Spec, View, view_for_call, with_layout
+from raybuffer.core.views.passed_flags import warn_of_passed_flags
+from raybuffer.core.write.overlap import OverlapCheck
 from raybuffer.core.write.writer import MAX_STREAMS, Writer
 
 Checked = TypeVar("Checked")
@@ -37,14 +39,6 @@ def resolve(result: Any) -> Any:
     """The value of what a Buffer or a Handle returned."""
     ray = sys.modules.get("ray")
     return ray.get(result) if ray is not None and isinstance(result, ray.ObjectRef) else result
-
-
-def _outside_level() -> int:
-    """The `stacklevel` that makes the caller's warning name the user's own line."""
-    level, frame = 1, sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("raybuffer."):
-        level, frame = level + 1, frame.f_back
-    return level
 
 
 class Verbs(ABC):
@@ -182,7 +176,9 @@ class Verbs(ABC):
     def _store(
         self, rows: Any, priorities: Any, stream: Any, timeout: float | None, want_ids: bool
     ) -> Any:
-        return self._write(self._chunk(rows, priorities, stream), timeout, want_ids)
+        if (chunk := self._chunk(rows, priorities, stream)) is None:
+            return self._at_once(np.empty(0, np.int64) if want_ids else None)
+        return self._write(chunk, timeout, want_ids)
 
     def _sample(
         self,
@@ -208,7 +204,7 @@ class Verbs(ABC):
         """Rows by their place in a plain ring. None gives all: in `ids()` order, if sharded."""
         if slots is not None and self._shards > 1:
             raise ConfigError("Slots mean nothing across shards. Use ids() and get().")
-        request = Fetch(None if slots is None else to_ids(slots), by_slot=self._shards == 1)
+        request = Fetch(None if slots is None else to_ids(slots, True), self._shards == 1)
         return self._fetch(request, self._delivery(fields, device, finish))
 
     def _epochs(
@@ -230,6 +226,7 @@ class Verbs(ABC):
     def _declare(self, schema: Schema) -> None:
         """Offers a schema, which the buffer takes if it has none yet."""
         if self._current_spec().schema is None:
+            warn_of_passed_flags(with_layout(self._spec, layout_of(schema)))
             self._agree(layout_of(schema))
 
     @abstractmethod
@@ -261,6 +258,10 @@ class Verbs(ABC):
     def _write(self, chunk: Chunk, timeout: float | None, want_ids: bool) -> Any: ...
 
     @abstractmethod
+    def _at_once(self, ids: np.ndarray | None) -> Any:
+        """The result of a write that needed no ring."""
+
+    @abstractmethod
     def _update(self, ids: np.ndarray, priorities: np.ndarray) -> None: ...
 
     @abstractmethod
@@ -286,29 +287,39 @@ class Verbs(ABC):
     # Checks
 
     def _fit(
-        self, rows: Any, axes: int, check: Callable[[Layout], Checked]
-    ) -> tuple[Layout, Checked]:
-        """Runs a check of the rows against the layout. The first rows to pass set the schema."""
+        self, rows: Any, leading: tuple[int, ...], check: Callable[[Layout], Checked]
+    ) -> tuple[Layout, Checked] | None:
+        """Runs a check of the rows against the layout. The first rows to pass set the schema.
+
+        `leading` has the sizes of the axes that count rows, with -1 for any. None means that there
+        are no rows, in a form such as `[]`, which does not show what a row would be.
+        """
+        count = leading[0] if leading else 1
         if (known := self._layout) is not None:
             try:
                 return known, check(known)
             except SchemaError:
+                if count < 0 and has_no_rows(rows):
+                    return None
                 self._current_spec()  # another copy of a handle may have reset the buffer
                 if self._layout is known:
                     raise
+        elif count < 0 and has_no_rows(rows):
+            return None
         else:
             self._current_spec()
         if self._layout is None:
-            inferred = layout_of(infer_schema(rows, axes, self._spec.view.sums))
-            with_layout(self._spec, inferred)
+            schema = infer_schema(rows, len(leading), self._spec.view.sums, max(count, 0) or None)
+            spec = with_layout(self._spec, inferred := layout_of(schema))
             checked = check(inferred)
+            warn_of_passed_flags(spec)
             self._agree(inferred)
             if self._layout is inferred:
                 return inferred, checked
         assert self._layout is not None
         return self._layout, check(self._layout)
 
-    def _chunk(self, rows: Any, priorities: Any, stream: Any) -> Chunk:
+    def _chunk(self, rows: Any, priorities: Any, stream: Any) -> Chunk | None:
         keys = _ONE_PIECE if stream is None else self._stream_key(stream)
 
         def check(layout: Layout) -> tuple[int, list[Any], np.ndarray | None]:
@@ -316,7 +327,9 @@ class Verbs(ABC):
             check_write_size(self._spec, self._shards, n)
             return n, values, None if priorities is None else to_priorities(priorities, (n,))
 
-        layout, (n, values, given) = self._fit(rows, 1, check)
+        if (fitted := self._fit(rows, (-1,), check)) is None:
+            return None
+        layout, (n, values, given) = fitted
         if given is not None and not self._takes_priorities():
             given = None
         chunk = encode(layout, values, keys, np.zeros(n, np.int32), given)
@@ -324,13 +337,17 @@ class Verbs(ABC):
         if stream is None and n:
             view = self._spec.view
             if n < view.span and not (view.serves_tails and chunk.flags[-1] & ENDED):
-                warnings.warn(
+                checks.warn(
                     f"store() got a piece shorter than {view}, and each call is a trajectory of "
-                    f"its own. To continue one over calls, use writer() or pass stream=.",
-                    stacklevel=_outside_level(),
+                    f"its own. To continue one over calls, use writer() or pass stream=."
                 )
             chunk.flags[-1] |= CUT
+        self._overlap.look_at(chunk)
         return chunk
+
+    @cached_property
+    def _overlap(self) -> OverlapCheck:
+        return OverlapCheck()
 
     def _check_max_bytes(self, chunk: Chunk) -> None:
         try:
@@ -350,9 +367,8 @@ class Verbs(ABC):
     def _takes_priorities(self) -> bool:
         if self._spec.sampler.uses_priorities:
             return True
-        warnings.warn(
-            f"Priorities have no effect under {self._spec.sampler}. Use sampler=Prioritized().",
-            stacklevel=_outside_level(),
+        checks.warn(
+            f"Priorities have no effect under {self._spec.sampler}. Use sampler=Prioritized()."
         )
         return False
 

@@ -1,5 +1,7 @@
 """`next_of`, `frames` and `compress` save memory, and never change what is read."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -57,6 +59,7 @@ def assert_as_written(buffer, rows):
             assert_same(batch[name], values)
 
 
+@pytest.mark.filterwarnings("ignore:.*saves no memory")
 @pytest.mark.parametrize("option", OPTIONS)
 @pytest.mark.parametrize("overlap", [True, False], ids=["stacked", "unrelated"])
 def test_rows_read_as_written_through_resets_cuts_and_eviction(make, option, overlap):
@@ -160,3 +163,73 @@ def test_compress_takes_noise_empty_values_scalars_and_varying_sizes(make):
         assert batch["nothing"].shape == (len(batch), 0)
         for index, value in zip(batch["scalar"], batch["noise"], strict=True):
             assert_same(value, noise[index])
+
+
+def last_axis(rows, channels, dtype):
+    """The same stacks as Stable-Baselines3 and Dopamine keep them: [height, width, frames]."""
+    shades = np.arange(channels, dtype=dtype)
+
+    def moved(stacks):
+        return (np.moveaxis(stacks, 1, -1)[..., None] + shades).reshape(len(stacks), 32, 32, -1)
+
+    return rows | {name: moved(rows[name]) for name in ("obs", "next_obs")}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("option", ["frames+next_of", "all"])
+@pytest.mark.parametrize(("channels", "dtype"), [(1, "uint8"), (3, "uint8"), (1, "float32")])
+def test_a_stack_on_the_last_axis_is_shared_too(make, option, channels, dtype, tmp_path):
+    rows, fields = last_axis(play(100, episode=50), channels, dtype), schema(make, option)
+    for name in ("obs", "next_obs"):
+        fields[name] = dataclasses.replace(fields[name], shape=(32, 32, 4 * channels), dtype=dtype)
+    buffer = make(200, fields)
+    with buffer.writer() as writer:
+        for step in range(100):
+            writer.add(part(rows, step))
+            if step % 9 == 0:
+                writer.flush()
+    assert_as_written(buffer, rows)
+    slack = 1.05 if make.shards == 1 else 1.5  # each shard's piece begins with a whole stack
+    assert buffer.stats().bytes / 100 < slack * rb.footprint(buffer.spec).expected / 200
+    buffer.save(tmp_path)
+    windows = make.restore(tmp_path, buffer.spec, view=rb.Window(2, pad=True)).sample(200)
+    real = windows.mask.cpu()
+    assert_same(windows["obs"].cpu()[real], rows["obs"][windows["step"].cpu()[real]])
+    assert not windows["obs"].cpu()[~real].any()
+
+
+def test_the_first_axis_is_the_stack_if_both_could_be():
+    frames = np.random.default_rng(0).integers(256, size=(103, 256, 4), dtype=np.uint8)
+    buffer = rb.Buffer(rb.Spec(100, {"obs": rb.Field((4, 256, 4), "uint8", frames=4)}))
+    buffer.store({"obs": [frames[t : t + 4] for t in range(100)]})
+    assert buffer.stats().bytes / 100 < 1.2 * 1024
+
+
+STACKS = {
+    "unrelated": lambda: play(12, overlap=False),
+    "newest first": lambda: play(12) | {"obs": play(12)["obs"][:, ::-1]},
+}
+
+
+@held_by("buffer", "handle")
+@pytest.mark.parametrize("stacks", STACKS)
+@pytest.mark.parametrize("path", ["store", "steps", "writer"])
+def test_frames_that_do_not_overlap_are_warned_of_once(make, stacks, path):
+    buffer, rows = make(64, schema(make, "frames+next_of")), STACKS[stacks]()
+    with pytest.warns(UserWarning, match='"obs": frames=4 saves no memory') as caught:
+        if path == "store":
+            buffer.store(rows)
+        with buffer.writer() as writer:
+            for step in range(12 * (path != "store")):
+                if path == "steps":
+                    buffer.store(part(rows, [step]), stream="env")
+                else:
+                    writer.add(part(rows, step))
+    assert len(caught) == 1 and len(buffer) == 12
+
+
+def test_steps_that_are_stored_as_pieces_of_their_own_are_warned_of(recwarn):
+    buffer, rows = rb.Buffer(rb.Spec(64, {"obs": rb.Field(SHAPE, "uint8", frames=4)})), play(12)
+    for obs in rows["obs"]:
+        buffer.store({"obs": obs[None]})
+    assert "stream=" in str(recwarn.pop().message)

@@ -102,6 +102,8 @@ REFUSED = [
     ("compress", lambda: Field((3,), "uint8", compress="zip")),
     ("frames", lambda: Field((3, 8), "uint8", frames=4)),
     ("frames", lambda: Field((), "uint8", frames=4)),
+    ("shape", lambda: Field((2,), "str")),
+    ("only compress", lambda: Field((), "bytes", next_of="obs")),
     ("frames", lambda: Field((4, None), "uint8", frames=4)),
     ("frames", lambda: Field((4,), "uint8", frames=0)),
     ("next_of", lambda: Field((None,), "uint8", next_of="obs")),
@@ -193,8 +195,18 @@ def test_the_schema_of_gymnasium_spaces():
     }
 
 
-@pytest.mark.parametrize("value", [spaces.Text(5), spaces.Sequence(spaces.Discrete(2)), "a", None])
-def test_a_value_that_is_not_numbers_has_no_schema(value):
+def test_the_schema_of_text_and_sequence_spaces():
+    units = spaces.Sequence(spaces.Dict({"at": spaces.Box(0, 1, (2,)), "kind": spaces.Discrete(3)}))
+    assert rb.schema_of({"mission": spaces.Text(5), "units": units}) == {
+        "mission": Field((), "str"),
+        "units": {"at": Field((None, 2), "float32"), "kind": Field((None,), "int64")},
+    }
+
+
+@pytest.mark.parametrize(
+    "value", [spaces.Sequence(spaces.Text(5)), spaces.OneOf([spaces.Discrete(2)]), object(), None]
+)
+def test_a_value_that_is_neither_numbers_nor_text_has_no_schema(value):
     with pytest.raises(rb.Error, match="mission"):
         rb.schema_of({"mission": value})
 

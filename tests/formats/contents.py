@@ -29,6 +29,12 @@ PIXELS = rb.Spec(
     rb.NStep(3, 0.5),
     seed=7,
 )
+LAST_AXIS = {
+    "obs": rb.Field((8, 8, 4), "uint8", frames=4, compress="lz4"),
+    "next_obs": rb.Field((8, 8, 4), "uint8", next_of="obs"),
+    "depth": rb.Field((8, 8, 4), "int16", frames=4),
+    "words": rb.Field((None,), "int16"),
+}
 PLACEMENT = rb.Placement(2, 0.5, 0.25, "PACK", {"ssd": 1})
 CHECKPOINTS = rb.Checkpoints("series", 60, 3)
 
@@ -42,6 +48,16 @@ def step(t):
 def pixel_step(t):
     frames = np.add.outer(np.arange(t, t + 5), np.eye(32, dtype=int)).astype(np.uint8)
     return {"obs": frames[:4], "next_obs": frames[1:], "reward": float(t), "done": t == 14}
+
+
+def last_axis_step(t):
+    frames = np.add.outer(np.arange(64).reshape(8, 8), 7 * np.arange(t, t + 5)).astype(np.uint8)
+    obs, depth = frames[..., :4], frames[..., :4].astype(np.int16) * 99
+    return {"obs": obs, "next_obs": frames[..., 1:], "depth": depth, "words": [t] * (t % 3)}
+
+
+def text_step(t):
+    return {"task": f"tâche\0{t}\udcff", "raw": bytes(t)}
 
 
 def transition(t):

@@ -19,6 +19,20 @@ def test_a_checkpoint_of_each_version_opens_whole(version):
     assert buffer.sample(8).ids.tolist() == [4, 7, 8, 8, 7, 7, 2, 9]  # as the saved buffer did
 
 
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_stacks_on_the_last_axis_open_whole_and_share_their_frames(version):
+    """Each holds steps 4 to 23 of one trajectory. From version 2 on, they also have text."""
+    buffer = rb.Buffer.load(FIXTURES / f"last-axis-v{version}", view=rb.Window(20))
+
+    window = buffer.sample(1)
+    for index, t in enumerate(range(4, 24)):
+        for name, value in contents.last_axis_step(t).items():
+            assert window[name][0][index].tolist() == np.asarray(value).tolist()
+        for name, value in contents.text_step(t).items() if version > 1 else ():
+            assert window[name][0][index] == value
+    assert buffer.stats().bytes / 20 < 700  # unshared, the stacks alone take 1,024
+
+
 @pytest.mark.parametrize("release", RELEASES, ids=str)
 @pytest.mark.parametrize("shards", [1, 2])
 def test_a_sharded_checkpoint_keeps_its_rows_trajectories_and_priorities(release, shards, pooled):

@@ -7,7 +7,7 @@ from raybuffer.core.checkpoint.segments import read_chunks
 from raybuffer.core.errors import CheckpointError, ConfigError, StorageFull
 from raybuffer.core.field import flatten, label
 from raybuffer.core.memory.regions import Memory
-from raybuffer.core.ring.ids import MAX_ERAS, SHARD_SHIFT, era_of, first_id
+from raybuffer.core.ring.ids import MAX_ERAS, SHARD_SHIFT, era_of, leap_from, next_era
 from raybuffer.core.ring.opening import open_ring
 from raybuffer.core.ring.ring import Ring
 from raybuffer.core.spec import Spec, share
@@ -69,7 +69,7 @@ def _load_shard(manifest: Manifest, ring: Ring) -> None:
         ring.state.head = ring.state.tail = max(saved.counters.head - rows, 0) % ring.table.slots
         for chunk in read_chunks(manifest, ring.shard, ring.layout, rows):
             ring.append(chunk)
-    ring.state.next_id = saved.counters.next_id
+    ring.state.next_id = leap_from(saved.counters.next_id)
     if ring.spec.capacity == manifest.spec.capacity:
         ring.state.written = max(saved.counters.written, ring.size)
     if ring.spec.seed == manifest.spec.seed:
@@ -78,8 +78,8 @@ def _load_shard(manifest: Manifest, ring: Ring) -> None:
 
 def _reshard(manifest: Manifest, ring: Ring) -> None:
     """Every shard routes all rows alike, and keeps its own. They get ids of a new era."""
-    era = max(era_of(saved.counters.next_id) for saved in manifest.shards) + 1
-    ring.state.next_id = first_id(ring.shard, era)
+    era = max(era_of(saved.counters.next_id) for saved in manifest.shards)
+    ring.state.next_id = next_era(ring.shard, era)
     if ring.layout is None or not manifest.rows:
         return
     router = Router(ring.spec, ring.shards)

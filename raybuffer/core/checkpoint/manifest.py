@@ -17,7 +17,7 @@ from raybuffer.core.ring.ids import MAX_SHARDS
 from raybuffer.core.spec import Spec, spec_from_json
 
 FORMAT = "raybuffer-checkpoint"
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 64 << 20
 DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")

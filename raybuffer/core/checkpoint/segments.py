@@ -9,6 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 from raybuffer.core.checkpoint.manifest import MANIFEST, File, Manifest, read_file
+from raybuffer.core.checkpoint.migrating import migrated
 from raybuffer.core.errors import CheckpointError
 from raybuffer.core.ring.ids import SHARD_SHIFT
 from raybuffer.core.rows.chunk import Chunk, Packed
@@ -54,7 +55,8 @@ def read_chunks(manifest: Manifest, shard: int, layout: Layout, newest: int) -> 
         keys, lanes = np.unique(streams, return_inverse=True)
         given = None if priorities is None else priorities[first:stop]
         packed, flags = Packed(records, refs, blobs), index["flags"][first:stop]
-        yield Chunk(layout, packed, flags, keys, lanes.astype(np.int32), given, ids=ids)
+        chunk = Chunk(layout, packed, flags, keys, lanes.astype(np.int32), given, ids=ids)
+        yield from migrated(chunk, manifest.version)
 
 
 def _arrays(

@@ -44,6 +44,9 @@ class DeviceSource(Source):
             offsets = self.refs[np.maximum(rows, 0).ravel(), column.references, 0]
             offsets = np.minimum(offsets, len(self.blobs) - size)  # padding, or a torn reference
             values = self.blobs.unfold(0, size, 1)[self.index(offsets)].view(-1)
+            if column.run:
+                values = values.view(rows.size, column.parts, -1, column.run).transpose(1, 2)
+                values = values.contiguous().view(-1)
         else:
             shape = (*rows.shape, *column.shape)
             return torch.empty(shape, dtype=torch_dtype(column.dtype), device=self.device)

@@ -12,9 +12,9 @@ from raybuffer.core.field import Key, Name, is_bfloat16, label
 from raybuffer.core.memory.device import DeviceSource
 from raybuffer.core.read.parts import Part
 from raybuffer.core.read.requests import Delivery
-from raybuffer.core.read.varying import owned, padded, varying_values
+from raybuffer.core.read.varying import owned, padded, text_values, varying_values
 from raybuffer.core.rows.compression import EXPANDER, damaged
-from raybuffer.core.rows.copying import IN_ORDER, gather_inline, gather_parts
+from raybuffer.core.rows.copying import IN_ORDER, gather_inline, gather_parts, interleave
 from raybuffer.core.rows.layout import Column, Layout
 from raybuffer.core.spec import View
 from raybuffer.core.tensors import as_tensor, moved
@@ -49,6 +49,7 @@ class Assembler:
             )
             for c, at in starts.items()
         ]
+        self._stacks = [(starts[c], c.nbytes, c.parts, c.run) for c in fixed if c.run]
         self._bfloats = [column.key for column in fixed if is_bfloat16(column.dtype)]
         self._passes: list[Any] = [
             (from_last, *_kernel_tables(group, starts))
@@ -94,6 +95,8 @@ class Assembler:
                     source.refs, source.blobs, rows, places, outside, out, EXPANDER
                 ):
                     raise damaged()
+        for start, nbytes, frames, run in self._stacks:
+            interleave(out[start : start + self._shape.numel() * nbytes], nbytes, frames, run)
         fields = {
             key: _from_numpy(np.ndarray(shape, dtype, out, at))
             for key, shape, dtype, at in self._outputs
@@ -133,8 +136,9 @@ class Assembler:
         for column in self._varying:
             values: list[Any] = [None] * (self._n * steps)
             for part in parts:
-                own = varying_values(part.source, column, self._rows(part, column))
-                own = own if column.pad else owned(own)
+                read = text_values if column.text else varying_values
+                own = read(part.source, column, self._rows(part, column))
+                own = own if column.pad or column.text else owned(own)
                 if part.places is None:
                     values = own
                     continue

@@ -10,6 +10,7 @@ from raybuffer.core.field import is_bfloat16
 from raybuffer.core.memory.storage import Source
 from raybuffer.core.rows.compression import expand
 from raybuffer.core.rows.layout import Column
+from raybuffer.core.rows.text import decoded
 from raybuffer.core.tensors import as_tensor, torch_dtype
 
 
@@ -18,14 +19,29 @@ def varying_values(source: Source, column: Column, rows: np.ndarray) -> list[Any
 
     On the host they are arrays, which NumPy slices several times faster than torch does.
     """
+    return _values(column, _references(source, column, rows), source.blobs)
+
+
+def text_values(source: Source, column: Column, rows: np.ndarray) -> list[Any]:
+    """Each row's string or bytes. From a device, they all come in one copy."""
+    assert column.text is not None
+    refs, blobs = source.comparable_blobs(_references(source, column, rows))
+    return decoded(column.text, _values(column, refs, blobs))
+
+
+def _references(source: Source, column: Column, rows: np.ndarray) -> np.ndarray:
     refs = source.refs[rows.ravel(), column.references]
     refs[rows.ravel() < 0] = 0
+    return refs
+
+
+def _values(column: Column, refs: np.ndarray, blobs: Any) -> list[Any]:
     shapes = np.tile([size or 0 for size in column.shape], (len(refs), 1))
     shapes[:, column.axes] = refs[:, 1:, 0]
-    dtype, values = torch_dtype(column.dtype), []
+    dtype, is_on_device, values = torch_dtype(column.dtype), isinstance(blobs, torch.Tensor), []
     for (offset, stored), shape in zip(refs[:, 0].tolist(), shapes.tolist(), strict=True):
-        blob = source.blobs[offset : offset + stored]
-        if source.device is not None:
+        blob = blobs[offset : offset + stored]
+        if is_on_device:
             value = blob.view(dtype).view(shape) if stored else blob.new_empty(shape, dtype=dtype)
         else:
             if column.compressed and stored:

@@ -82,7 +82,7 @@ class Ring(ABC):
         state: State | None = None,
     ) -> None:
         self.spec, self.shard, self.shards = spec, shard, shards
-        self.state = state or State(next_id=first_id(shard, 0))
+        self.state = state or State(next_id=first_id(shard))
         self.rng = generator(spec.seed, shard)
         self.capacity = share(spec.capacity, shard, shards)
         self.wanted = 0

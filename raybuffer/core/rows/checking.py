@@ -7,32 +7,29 @@ import numpy as np
 from raybuffer.core.checks import shown
 from raybuffer.core.errors import SchemaError
 from raybuffer.core.field import MAX_FIELD_BYTES, Key, label
-from raybuffer.core.rows.converting import cast, field_array, is_group, is_tensor, refusal
+from raybuffer.core.rows.converting import cast, field_array, is_tensor, refusal, unwrapped
+from raybuffer.core.rows.groups import named_fields, parts_of
 from raybuffer.core.rows.layout import Column, Layout
+from raybuffer.core.rows.text import encoded
+from raybuffer.core.rows.tuples import warn_of_tuple
 
 
 def leaves(layout: Layout, rows: Any) -> list[Any]:
     """The value of each of the layout's fields. Refuses a missing or an unknown one."""
-    if not is_group(rows):
-        raise SchemaError(f"Rows must be a dict or a TensorDict of fields, not {shown(rows)}.")
     found: dict[Key, Any] = {}
-    _collect(layout, rows, (), found)
+    _collect(layout, named_fields(rows), (), found)
     if len(found) < len(layout.columns):
         raise refusal(next(key for key in layout.fields if key not in found), "it is missing")
     return [found[key] for key in layout.fields]
 
 
 def _collect(layout: Layout, group: Any, prefix: Key, found: dict[Key, Any]) -> None:
-    if isinstance(group, tuple):
-        group = {str(index): value for index, value in enumerate(group)}
-    elif prefix and not is_group(group):
-        raise refusal(prefix, f"expected a dict of fields, but got {shown(group)}")
     for name, value in group.items():
         key = (*prefix, name)
         if key in layout.fields:
             found[key] = value
         elif key in layout.groups:
-            _collect(layout, value, key, found)
+            _collect(layout, parts_of(key, value), key, found)
         else:
             raise refusal((*prefix, str(name)), f"the buffer holds only {layout.names}")
 
@@ -62,9 +59,13 @@ def plain_values(layout: Layout, rows: Any) -> list[np.ndarray] | None:
 
 def one_value(column: Column, value: Any) -> np.ndarray:
     """One row's value of a field, in the field's dtype."""
+    if column.text:
+        value = encoded(column.key, column.text, unwrapped(column.key, value))
     is_plain = type(value) is np.ndarray and value.dtype is column.dtype
     array = value if is_plain else field_array(column.key, value)
     if array.shape != column.shape:
+        if array.shape == (0,) and column.shape[:1] == (None,):  # [] cannot show its other sizes
+            array = array.reshape([size or 0 for size in column.shape])
         fixed: list[int | None] = list(array.shape)
         for axis in column.axes if array.ndim == len(column.shape) else ():
             fixed[axis] = None
@@ -111,6 +112,8 @@ def _fixed(column: Column, value: Any, axes: int, keep_tensors: bool) -> tuple[A
         raise refusal(column.key, f"shape {shape} lacks the leading axes that count rows")
     if shape[axes:] != column.shape:
         raise _wrong_shape(column, shape[axes:])
+    if axes and type(value) is tuple and _may_be_parts(value, shape):
+        warn_of_tuple(column.key, value)
     if not stays:
         array = cast(column.key, array, column.dtype)
     if axes != 1:
@@ -118,11 +121,18 @@ def _fixed(column: Column, value: Any, axes: int, keep_tensors: bool) -> tuple[A
     return shape[:axes], array
 
 
+def _may_be_parts(value: tuple[Any, ...], shape: tuple[int, ...]) -> bool:
+    """Whether a tuple of arrays would have the right shape if it were transposed, too."""
+    return len(shape) > 1 and shape[0] == shape[1] > 1 and hasattr(value[0], "shape")
+
+
 def _varying(column: Column, value: Any, axes: int) -> tuple[tuple[int, ...], list[np.ndarray]]:
     if axes == 0:
         return (), [one_value(column, value)]
+    value = unwrapped(column.key, value)
     if not isinstance(value, list | tuple) and not getattr(value, "ndim", 0):
-        raise refusal(column.key, f"expected a list with one array a row, but got {shown(value)}")
+        entry = column.text.__name__ if column.text else "array"
+        raise refusal(column.key, f"expected a list with one {entry} a row, but got {shown(value)}")
     entries = [_varying(column, entry, axes - 1) for entry in value]
     inner = {leading for leading, _ in entries} or {(0,) * (axes - 1)}
     if len(inner) > 1:

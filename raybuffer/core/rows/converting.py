@@ -7,11 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from raybuffer.core.checks import shown
+from raybuffer.core.checks import shown, warn
 from raybuffer.core.errors import SchemaError
 from raybuffer.core.field import Key, dtype_named, is_bfloat16, is_float, label
+from raybuffer.core.rows.tables import Unusable, column_values, is_missing, is_non_tensor, missing
 
+_PLAIN = (list, tuple, float, int, str, bytes, np.generic)
 _largest = np.maximum.reduce
+_INT64 = np.dtype(np.int64)
 _INFINITY = int(np.float64(np.inf).view(np.uint64))
 
 
@@ -26,38 +29,66 @@ def is_tensor(value: Any) -> bool:
 
 def is_group(value: Any) -> bool:
     """Whether a value holds named fields, as a dict or a TensorDict does."""
-    return isinstance(value, Mapping) or (hasattr(value, "batch_size") and hasattr(value, "items"))
+    if isinstance(value, dict):
+        return True
+    is_like = isinstance(value, Mapping) or (
+        hasattr(value, "batch_size") and hasattr(value, "items")
+    )
+    return is_like and not is_non_tensor(value)
 
 
 def to_array(value: Any) -> np.ndarray:
     """An array of numbers, which may share the value's memory. Raises ValueError if it is none."""
-    if type(value) is np.ndarray:
+    if type(value) is np.ndarray and value.dtype.kind != "O":
         array = value
     else:
         try:
-            array = np.asarray(_without_tensors(value, 0))
+            array = np.asarray(_for_numpy(value, 0))
             if array.dtype.kind == "O" and any(map(np.ndim, array.flat)):
                 raise ValueError("ragged")  # which NumPy 1.23 only warns of
+        except Unusable:
+            raise
         except (ValueError, TypeError, RuntimeError) as error:
             raise ValueError(
                 "the values do not form one array. If their size varies from row to row, "
                 "declare that with None in the Field's shape"
             ) from error
     if array.dtype.kind not in "biufc" and not is_bfloat16(array.dtype):
-        raise ValueError(f"expected numbers, but got {shown(value)}")
+        if array.dtype.kind == "O" and any(map(is_missing, array.flat)):
+            raise missing()
+        odd = (
+            item for item in array.ravel().tolist() if not isinstance(item, np.number | int | float)
+        )
+        found = array.dtype if array.dtype.kind in "mMV" else shown(next(odd, value))
+        raise ValueError(f"expected numbers, but got {found}")
     return array
 
 
-def _without_tensors(value: Any, depth: int) -> Any:
+def _for_numpy(value: Any, depth: int) -> Any:
+    """Without the tensors and columns that NumPy would refuse or misread."""
     if is_tensor(value):
         torch = sys.modules["torch"]
         if value.dtype is torch.bfloat16:
             return value.detach().view(torch.int16).numpy(force=True).view(dtype_named("bfloat16"))
         return value.numpy(force=True)
+    if not isinstance(value, _PLAIN) and type(value) is not np.ndarray:
+        value = column_values(value)
+    if type(value) is np.ndarray and value.dtype.kind == "O":
+        value = value.tolist()
     is_nested = isinstance(value, list | tuple) and value and not np.isscalar(value[0])
     if is_nested and depth < 32:
-        return [_without_tensors(item, depth + 1) for item in value]
+        return [_for_numpy(item, depth + 1) for item in value]
     return value
+
+
+def unwrapped(key: Key, value: Any) -> Any:
+    """A field's values, taken out of another library's column if they are in one."""
+    if isinstance(value, _PLAIN) or type(value) is np.ndarray:
+        return value
+    try:
+        return column_values(value)
+    except Unusable as error:
+        raise refusal(key, str(error)) from None
 
 
 def field_array(key: Key, value: Any) -> np.ndarray:
@@ -97,11 +128,16 @@ def _cast_exactly(source: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.n
         return result, (wide == source) & (wide.astype(source.dtype) == source)
 
 
-def to_ids(ids: Any) -> np.ndarray:
-    """A private, flat int64 copy of some ids."""
+def to_ids(ids: Any, are_slots: bool = False) -> np.ndarray:
+    """A private, flat int64 copy of some ids, or of some places in a ring."""
     array = _argument("ids", ids)
-    if array.size and array.dtype.kind not in "iu":
-        raise SchemaError(f"ids must be integers, not {array.dtype}.")
+    if array.size and array.dtype is not _INT64:
+        advice = "Keep them int64 all the way, as batch.ids gives them."
+        if array.dtype.kind not in "iu":
+            advice = "" if are_slots else f" A float rounds an id. {advice}"
+            raise SchemaError(f"ids must be integers, not {array.dtype}.{advice}")
+        if array.itemsize < 8 and not are_slots:
+            warn(f"These ids are {array.dtype}, which cuts an id so that it names no row. {advice}")
     if array.ndim > 1:
         raise SchemaError(f"ids must have one axis, not shape {array.shape}.")
     return array.astype(np.int64).reshape(-1)
@@ -140,5 +176,7 @@ def to_mask(mask: Any, streams: int) -> np.ndarray:
 def _argument(name: str, value: Any) -> np.ndarray:
     try:
         return to_array(value)
+    except Unusable as error:
+        raise SchemaError(f"{name}: {error}. Nothing was changed.") from None
     except ValueError:
         raise SchemaError(f"{name} must be an array of numbers, not {shown(value)}.") from None

@@ -90,6 +90,27 @@ def gather_parts(
 
 
 @kernel
+def interleave(values: np.ndarray, nbytes: int, frames: int, run: int) -> None:
+    """Moves the stack to the last axis, in each value of `nbytes`. See `Column.run`."""
+    size = nbytes // frames
+    planes = np.empty(nbytes, np.uint8)
+    for start in range(0, len(values), nbytes):
+        value = values[start : start + nbytes]
+        memcpy(address(planes), address(value), nbytes)
+        if frames == 4 and run == 1:  # the usual stack of grey frames, in a form that vectorises
+            a, b, c, d = planes, planes[size:], planes[2 * size :], planes[3 * size :]
+            for at in range(size):
+                value[4 * at], value[4 * at + 1] = a[at], b[at]
+                value[4 * at + 2], value[4 * at + 3] = c[at], d[at]
+            continue
+        for frame in range(frames):
+            for byte in range(run):
+                source, target = planes[frame * size + byte :], value[frame * run + byte :]
+                for at in range(size // run):
+                    target[np.uintp(at * frames * run)] = source[np.uintp(at * run)]
+
+
+@kernel
 def copy_blobs(
     source: np.ndarray,
     offsets: np.ndarray,

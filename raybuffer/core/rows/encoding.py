@@ -20,7 +20,7 @@ from raybuffer.core.rows.chunk import (
 from raybuffer.core.rows.compression import compress
 from raybuffer.core.rows.converting import to_array
 from raybuffer.core.rows.copying import same_bytes
-from raybuffer.core.rows.layout import Layout
+from raybuffer.core.rows.layout import Column, Layout
 
 
 def encode(
@@ -80,7 +80,7 @@ def _parts(
             size = column.nbytes // column.parts
             own[..., 0] = total + size * np.arange(rows * column.parts).reshape(rows, column.parts)
             own[..., 1] = size
-            placed.append((total, values[column]))
+            placed.append((total, _frames_first(column, values[column])))
             total += aligned(rows * column.nbytes)
     blobs = (np.zeros if travels else np.empty)(total, np.uint8)
     for start, array in placed:
@@ -90,6 +90,13 @@ def _parts(
     if any(column.compressed for column in layout.outside):
         return _compress(layout, refs, blobs)
     return compact(refs, blobs) if layout.shares_parts and travels else (refs, blobs)
+
+
+def _frames_first(column: Column, values: np.ndarray) -> np.ndarray:
+    if not column.run:
+        return values
+    channels = column.shape[-1] // column.parts
+    return np.moveaxis(values.reshape(*values.shape[:-1], column.parts, channels), -2, 1)
 
 
 @kernel

@@ -37,9 +37,7 @@ def meaning_within(name: str) -> str | None:
     """The meaning of a flag's name that is part of this one, as in "agent_0_done"."""
     words = _WORD.findall(name)
     runs = (
-        words[start : start + size]
-        for size in (3, 2, 1)
-        for start in range(len(words) - size + 1)
+        words[start : start + size] for size in (3, 2, 1) for start in range(len(words) - size + 1)
     )
     stems = (stem for stem in map(_stem, runs) if stem not in _LOOSE)
     return next((_MEANINGS[stem] for stem in stems if stem in _MEANINGS), None)

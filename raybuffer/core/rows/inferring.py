@@ -1,6 +1,6 @@
 """Working out a schema from an example."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,13 @@ import numpy as np
 from raybuffer.core.checks import shown
 from raybuffer.core.errors import ConfigError, SchemaError
 from raybuffer.core.field import MAX_DEPTH, MAX_FIELDS, Field, Key, Name, label, nest, under
-from raybuffer.core.rows.converting import field_array, is_group, is_tensor, refusal
+from raybuffer.core.rows.converting import field_array, is_group, is_tensor, refusal, unwrapped
+from raybuffer.core.rows.groups import is_listed, named_fields, parts_of
+from raybuffer.core.rows.spaces import is_space, space_fields
+from raybuffer.core.rows.tables import is_struct
+from raybuffer.core.rows.tuples import TupleReading, forms_array
+
+_Splits = Callable[[Key, tuple[Any, ...]], bool]
 
 
 def schema_of(x: Any) -> dict[str, Any]:
@@ -20,24 +26,27 @@ def schema_of(x: Any) -> dict[str, Any]:
     return infer_schema(x, leading=0)
 
 
-def infer_schema(rows: Any, leading: int, summed: tuple[Name, ...] = ()) -> dict[str, Any]:
-    """The schema of rows whose first `leading` axes count rows."""
-    if not is_group(rows):
-        raise SchemaError(f"Rows must be a dict or a TensorDict of fields, not {shown(rows)}.")
-    leaves: dict[Key, Any] = {}
-    for key, value in _leaves(rows, ()):
-        leaves[key] = value
-        if len(leaves) > MAX_FIELDS:
-            raise SchemaError(f"A row has more than the limit of {MAX_FIELDS:,} fields.")
+def infer_schema(
+    rows: Any, leading: int, summed: tuple[Name, ...] = (), count: int | None = None
+) -> dict[str, Any]:
+    """The schema of rows whose first `leading` axes count rows. `count` is the first's size."""
+    rows = named_fields(rows)
+    unsplit = _all_leaves(rows, leading, lambda *_: False)
+    leaves = _all_leaves(rows, leading, TupleReading(unsplit.values(), leading, count).splits)
     floats = {key for name in ("reward", *summed) for key in under(name, leaves)}
     return nest({key: _field(key, value, leading, key in floats) for key, value in leaves.items()})
 
 
-def _is_space(value: Any) -> bool:
-    return hasattr(value, "sample") and hasattr(value, "contains")
+def _all_leaves(rows: Any, leading: int, splits: _Splits) -> dict[Key, Any]:
+    leaves: dict[Key, Any] = {}
+    for key, value in _leaves(rows, (), leading, splits):
+        leaves[key] = value
+        if len(leaves) > MAX_FIELDS:
+            raise SchemaError(f"A row has more than the limit of {MAX_FIELDS:,} fields.")
+    return leaves
 
 
-def _leaves(group: Any, prefix: Key) -> Iterator[tuple[Key, Any]]:
+def _leaves(group: Any, prefix: Key, leading: int, splits: _Splits) -> Iterator[tuple[Key, Any]]:
     where = f'"{label(prefix)}"' if prefix else "A row"
     if len(prefix) >= MAX_DEPTH:
         raise SchemaError(f"{where} nests deeper than the limit of {MAX_DEPTH}.")
@@ -47,30 +56,38 @@ def _leaves(group: Any, prefix: Key) -> Iterator[tuple[Key, Any]]:
     for name, value in items:
         if not isinstance(name, str):
             raise SchemaError(f"{where} has a field name that is not a string: {shown(name)}.")
-        if _is_space(value) and type(value).__name__ == "Tuple":
-            value = {str(index): space for index, space in enumerate(value.spaces)}
-        if is_group(value):
-            yield from _leaves(value, (*prefix, name))
+        key = (*prefix, name)
+        if is_space(value):
+            value = space_fields(key, value)
+        elif not is_struct(value):
+            value = unwrapped(key, value)
+        if splits(key, value) if isinstance(value, tuple) else _holds_groups(value, leading):
+            yield from _leaves(parts_of(key, value), key, leading, splits)
         else:
-            yield (*prefix, name), value
+            yield key, value
+
+
+def _holds_groups(value: Any, leading: int) -> bool:
+    """Whether it is a group, or a list with one for each row."""
+    for _ in range(leading):
+        if is_listed(value) and len(value):
+            value = value[0]
+    return is_group(value) or is_struct(value) or (type(value) is tuple and not forms_array(value))
 
 
 def _field(key: Key, value: Any, leading: int, ints_are_floats: bool) -> Field:
     if isinstance(value, Field):
         return value
-    if _is_space(value):
-        if value.shape is None or value.dtype is None:
-            raise ConfigError(
-                f'field "{label(key)}": a {type(value).__name__} space is not supported. '
-                f"Use Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple."
-            )
-        return Field(value.shape, value.dtype)
+    first = _first(value)
+    if isinstance(first, str | bytes):
+        return Field((), str if isinstance(first, str) else bytes)
     if is_tensor(value):
         shape, dtype = tuple(value.shape), value.dtype
     else:
         array = field_array(key, value)
         shape, dtype = array.shape, array.dtype
-        if _is_python(value) and (dtype.kind == "f" or (dtype.kind == "i" and ints_are_floats)):
+        is_python = type(first) in (int, float, list, tuple)
+        if is_python and (dtype.kind == "f" or (dtype.kind == "i" and ints_are_floats)):
             dtype = np.float32
     if len(shape) < leading:
         raise refusal(key, f"shape {shape} lacks the leading axes that count rows")
@@ -80,7 +97,11 @@ def _field(key: Key, value: Any, leading: int, ints_are_floats: bool) -> Field:
         raise refusal(key, str(error).rstrip(".")) from None
 
 
-def _is_python(value: Any) -> bool:
-    while isinstance(value, list | tuple) and value:
-        value = value[0]
-    return type(value) in (int, float, list, tuple)
+def _first(value: Any) -> Any:
+    """The first Python object in it."""
+    for _ in range(2 * MAX_DEPTH):
+        if isinstance(value, list | tuple) and value:
+            value = value[0]
+        elif isinstance(value, np.ndarray) and value.dtype.kind in "OUST" and value.size:
+            value = value.flat[0]
+    return value

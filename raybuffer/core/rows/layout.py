@@ -22,9 +22,11 @@ from raybuffer.core.field import (
     Schema,
     flatten,
     is_single,
+    is_text,
     label,
     name_of,
     nest,
+    stack_axis,
     under,
 )
 
@@ -45,6 +47,8 @@ class Column:
     axes: tuple[int, ...]  # those whose size varies; each size is a reference after the parts
     nbytes: int  # of one value, where the size is fixed
     is_inline: bool
+    text: type | None  # `str` or `bytes`, for values that are stored as their bytes
+    run: int  # if the parts are interleaved, as on the last axis, the bytes of one part at a time
 
     @property
     def references(self) -> slice:
@@ -71,7 +75,8 @@ class Layout:
         self.is_flat = all(len(key) == 1 for key in self.fields)
         self.groups = {key[:depth] for key in self.fields for depth in range(1, len(key))}
         self.roles, self.unusable_flags = self._find_roles()
-        self.shares_parts = bool(self.follows) or any(c.parts > 1 for c in self.outside)
+        self.stacks = [c for c in self.outside if c.parts > 1 and c.key not in self.follows]
+        self.shares_parts = bool(self.follows or self.stacks)
 
     def _place(self, key: Key) -> Column:
         field = self.fields[key]
@@ -79,15 +84,21 @@ class Layout:
         twins = [self.fields[each] for each in pair]
         frames = twins[0].frames or twins[1].frames or 1
         compressed = any(twin.compress for twin in twins)
-        axes = tuple(axis for axis, size in enumerate(field.shape) if size is None)
-        nbytes = math.prod(size or 0 for size in field.shape) * field.dtype.itemsize
+        shape: Any = field.shape
+        dtype, text, run = field.dtype, None, 0
+        if is_text(dtype):
+            shape, dtype, text = (None,), np.dtype(np.uint8), str if dtype.kind == "U" else bytes
+        axes = tuple(axis for axis, size in enumerate(shape) if size is None)
+        nbytes = math.prod(size or 0 for size in shape) * dtype.itemsize
+        if frames > 1 and nbytes and stack_axis(shape, frames) == -1:
+            run = shape[-1] // frames * dtype.itemsize
         inline = not (axes or compressed or frames > 1 or pair[0] != pair[1])
         if inline:
             start, self.row_bytes = self.row_bytes, self.row_bytes + nbytes
         else:
             start, self.references = self.references, self.references + frames + len(axes)
-        place = start, 0 if inline else frames, axes, nbytes, inline
-        return Column(key, field.shape, field.dtype, field.pad, compressed, *place)
+        place = start, 0 if inline else frames, axes, nbytes, inline, text, run
+        return Column(key, shape, dtype, field.pad, compressed, *place)
 
     def _find_roles(self) -> tuple[dict[str, Column], list[Key]]:
         roles, unusable = {}, []

@@ -27,7 +27,7 @@ class NStep(Consecutive):
     lasts: tuple[Name, ...] = ("next_obs",)
 
     per_call = ("n", "gamma")
-    serves_tails = True
+    serves_tails = heeds_episodes = True
 
     def __post_init__(self) -> None:
         checks.normalize(

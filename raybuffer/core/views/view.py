@@ -56,6 +56,11 @@ class View:
     def crosses_episodes(self) -> bool:
         return False
 
+    @property
+    def heeds_episodes(self) -> bool:
+        """Whether its samples depend on where episodes end."""
+        return False
+
     def check_fields(self, layout: Layout) -> None:
         """Raises ConfigError if it cannot serve these fields."""
 

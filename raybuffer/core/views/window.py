@@ -44,5 +44,9 @@ class Window(Consecutive):
     def crosses_episodes(self) -> bool:
         return self.cross_episodes
 
+    @property
+    def heeds_episodes(self) -> bool:
+        return not self.cross_episodes
+
     def companions(self) -> Companions:
         return {"mask": lambda selection: selection.rows >= 0} if self.pad else {}

@@ -18,6 +18,7 @@ from raybuffer.core.rows.converting import to_mask, to_priorities
 from raybuffer.core.rows.encoding import encode
 from raybuffer.core.rows.layout import Layout
 from raybuffer.core.spec import Spec
+from raybuffer.core.write.overlap import OverlapCheck
 from raybuffer.core.write.stage import Stage, largest_row
 
 MAX_STREAMS = 1 << 20
@@ -31,7 +32,9 @@ class Owner(Protocol):
     _spec: Spec
     _layout: Layout | None
 
-    def _fit(self, rows: Any, axes: int, check: Any) -> tuple[Layout, Any]: ...
+    def _fit(
+        self, rows: Any, leading: tuple[int, ...], check: Any
+    ) -> tuple[Layout, Any] | None: ...
 
     def _takes_priorities(self) -> bool: ...
 
@@ -75,6 +78,7 @@ class Writer:
         self._cuts = np.zeros(streams or 1, bool)
         self._leaving: Chunk | None = None  # on its way from the stage to the sink
         self._serial = 0
+        self._overlap = OverlapCheck()
         self._is_closed = self._is_flushed = False  # an interrupted `close` may be repeated
 
     def add(self, row: Any, priorities: Any = None, *, mask: Any = None) -> None:
@@ -192,7 +196,9 @@ class Writer:
             values = [[v[i] for i in kept] if isinstance(v, list) else v[kept] for v in values]
             return values, lanes[kept], None if given is None else given[kept]
 
-        layout, (values, lanes, given) = self._buffer._fit(rows, len(expected), check)
+        if (fitted := self._buffer._fit(rows, expected, check)) is None:
+            return
+        layout, (values, lanes, given) = fitted
         if given is not None and not self._buffer._takes_priorities():
             given = None
         stage, spec = self._stage, self._buffer._spec
@@ -236,6 +242,7 @@ class Writer:
             self._dispatch(self._stage.chunk(self._keys, self._sink.travels))
 
     def _dispatch(self, chunk: Chunk) -> None:
+        self._overlap.look_at(chunk)
         if np.count_nonzero(self._cuts):
             chunk.cuts = self._keys[self._cuts]
         self._serial, self._leaving = self._serial + 1, chunk

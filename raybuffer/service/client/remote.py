@@ -210,10 +210,10 @@ class Remote(Verbs):
 
     # Writing
 
-    def _fit(self, rows: Any, axes: int, check: Any) -> Any:
+    def _fit(self, rows: Any, leading: tuple[int, ...], check: Any) -> Any:
         self._check()
         try:
-            return super()._fit(rows, axes, check)
+            return super()._fit(rows, leading, check)
         except SchemaError:
             self._count_refusal()
             raise
@@ -234,6 +234,9 @@ class Remote(Verbs):
         self._routing.begin(1)
         self._routing.warn_of_empty_shards()
         return self._change(chunk.owned(), chunk.nbytes, timeout, want_ids)
+
+    def _at_once(self, ids: np.ndarray | None) -> Any:
+        return self._client.link.put(None if ids is None else results.ids(ids))
 
     def _update(self, ids: np.ndarray, priorities: np.ndarray) -> None:
         if self._client.ended is not None or self._news.untold:

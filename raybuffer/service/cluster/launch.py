@@ -13,6 +13,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from raybuffer.core import checks
 from raybuffer.core.errors import CheckpointError, Closed, ConfigError, NotReady, PlacementError
 from raybuffer.core.spec import Disk, Spec, check_room
+from raybuffer.core.views.passed_flags import warn_of_passed_flags
 from raybuffer.service import notices
 from raybuffer.service.cluster import private_ray
 from raybuffer.service.cluster.actor import Conditions, Shard
@@ -68,6 +69,7 @@ def serve(
         spec = dataclasses.replace(spec, storage=Disk(directory))
     if restore is not None:
         spec, restore = _restored(spec, restore)
+    warn_of_passed_flags(spec)
     if checkpoints is not None:
         checkpoints = _prepared(checks.instance("checkpoints", checkpoints, Checkpoints))
 

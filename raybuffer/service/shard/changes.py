@@ -39,7 +39,7 @@ class Changes:
             case p.Prioritize():
                 ids = to_ids(change.ids)
                 priorities = to_priorities(change.priorities, ids.shape)
-                starts = np.minimum(np.maximum(to_ids(change.starts), 0), len(ids))
+                starts = np.minimum(np.maximum(to_ids(change.starts, True), 0), len(ids))
                 ring.update_priorities(ids, priorities, starts)
             case p.Tally():
                 self._tally(change, client)

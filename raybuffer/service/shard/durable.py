@@ -20,7 +20,7 @@ from raybuffer.core.errors import Error
 from raybuffer.core.memory.regions import Memory, Region, disk_file
 from raybuffer.core.memory.storage import TOKEN
 from raybuffer.core.memory.table import State
-from raybuffer.core.ring.ids import era_of, first_id
+from raybuffer.core.ring.ids import era_of, next_era
 from raybuffer.core.ring.opening import open_ring
 from raybuffer.core.ring.ring import Ring
 from raybuffer.core.spec import Disk, Spec, device_of, spec_from_json, spec_to_json
@@ -221,7 +221,7 @@ class Durable:
         logger.warning("%s", self.loss[1])
 
     def _fresh_id(self, loaded: int) -> int:
-        return first_id(self._index, max(self._era, era_of(loaded)) + 1)
+        return next_era(self._index, max(self._era, era_of(loaded)))
 
     def _checkpoints(self) -> list[tuple[str, float]]:
         """This service's own checkpoints and the one that it began with, newest first."""

@@ -1,0 +1,48 @@
+"""Bringing the rows of earlier formats up to today's."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+
+from raybuffer.core.field import nest
+from raybuffer.core.rows.chunk import Chunk, Packed, aligned, compact
+from raybuffer.core.rows.compression import EXPANDER, damaged
+from raybuffer.core.rows.copying import IN_ORDER, gather_parts
+from raybuffer.core.rows.encoding import encode
+from raybuffer.core.rows.layout import Column, layout_of
+
+_PIECE_BYTES = 1 << 24
+
+
+def migrated(chunk: Chunk, version: int) -> Iterator[Chunk]:
+    """Format 1 cut every stack along its first axis, even one that is stacked on its last."""
+    columns = [column for column in chunk.layout.outside if column.run]
+    if version > 1 or not columns:
+        yield chunk
+        return
+    rows = max(_PIECE_BYTES // sum(column.nbytes for column in columns), 1)
+    for start in range(0, len(chunk), rows):
+        yield _cut_again(chunk.take(slice(start, start + rows)), columns)
+
+
+def _cut_again(chunk: Chunk, columns: list[Column]) -> Chunk:
+    records, refs, blobs = chunk.rows
+    alone = layout_of(nest({column.key: chunk.layout.fields[column.key] for column in columns}))
+    values = [_joined(chunk, column) for column in columns]
+    new = encode(alone, values, chunk.keys, chunk.lanes, None).rows
+    start, refs = aligned(len(blobs)), refs.copy()
+    for column, twin in zip(columns, alone.columns, strict=True):
+        refs[:, column.references] = new.refs[:, twin.references] + np.array([start, 0])
+    blobs = np.concatenate([np.pad(blobs, (0, start - len(blobs))), new.blobs])
+    return dataclasses.replace(chunk, rows=Packed(records, *compact(refs, blobs)))
+
+
+def _joined(chunk: Chunk, column: Column) -> np.ndarray:
+    out = np.empty(len(chunk) * column.nbytes, np.uint8)
+    rows = np.arange(len(chunk), dtype=np.int32)[:, None]
+    field = column.start, column.parts, column.nbytes // column.parts, 0, column.compressed
+    table = np.array([field], np.int64)
+    if not gather_parts(chunk.rows.refs, chunk.rows.blobs, rows, IN_ORDER, table, out, EXPANDER):
+        raise damaged()
+    return out.view(column.dtype).reshape(len(chunk), *column.shape)
