@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -56,6 +57,23 @@ def test_drawn_batches_keep_their_ids_and_weights(make):
     for batch in batches:
         assert torch.equal(resolve(buffer.get(batch.ids))["x"], batch["x"])
         assert batch.weights.shape == (8,)
+
+
+@pytest.mark.parametrize("kind", [partial(BatchDataset, n_batches=2), EpochDataset])
+def test_text_and_varying_fields_pass_through_a_loader(make, kind):
+    schema = rb.schema_of({"x": 0, "task": {"words": "", "raw": b""}})
+    buffer = make(rb.Spec(10, schema | {"seen": rb.Field((None,), "int64")}))
+    words = ["", "7", "lift the cup", "ключ\0"]
+    task = {"words": words, "raw": [each.encode() for each in words]}
+    resolve(
+        buffer.store({"x": np.arange(4), "task": task, "seen": [np.arange(x) for x in range(4)]})
+    )
+    batches = list(DataLoader(kind(buffer, 2, device="cpu"), batch_size=None))
+    assert len(batches) == 2
+    for batch in batches:
+        drawn = batch["x"].tolist()
+        assert batch["task"] == {name: [task[name][x] for x in drawn] for name in task}
+        assert [each.tolist() for each in batch["seen"]] == [list(range(x)) for x in drawn]
 
 
 def test_a_dataset_without_a_count_is_endless():

@@ -9,15 +9,18 @@ import ray
 import torch
 from pyarrow import fs
 from ray.rllib.algorithms.dqn import DQN, DQNConfig
+from ray.rllib.algorithms.dqn.dqn_catalog import DQNCatalog
+from ray.rllib.algorithms.dqn.torch.default_dqn_torch_rl_module import DefaultDQNTorchRLModule
 from ray.rllib.algorithms.sac import SAC, SACConfig
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.core.learner.training_data import TrainingData
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 
 import raybuffer as rb
 from raybuffer.core.verbs import resolve
-from raybuffer.integrations.gymnasium import record
+from raybuffer.integrations.gymnasium import record, schema_for
 from raybuffer.integrations.rllib import EpisodeReplayBuffer, use_raybuffer
 from tests.integrations.envs import Lock, assert_learned_the_lock
 
@@ -128,6 +131,68 @@ def test_dict_and_tuple_values_come_back_as_written():
         np.testing.assert_equal(sample.get_actions(), steps["actions"])
         assert sample.get_observations(0)["pixels"].dtype == np.uint8
         assert type(sample.get_actions(0)) is tuple
+
+
+def episode_of(observations, actions=None):
+    steps = len(observations) - 1
+    return SingleAgentEpisode(
+        observations=observations,
+        actions=actions or list(range(steps)),
+        rewards=[1.0] * steps,
+        terminated=True,
+        len_lookback_buffer=0,
+    )
+
+
+@pytest.mark.parametrize("n_step", [1, 2, (1, 3)])
+@pytest.mark.parametrize("as_numpy", [False, True])
+def test_text_comes_back_as_written(n_step, as_numpy):
+    texts = ["", "7", "lift the cup", "ключ" if as_numpy else "ключ\0"]
+    observations = [{"t": np.int64(t), "task": (text, b"id")} for t, text in enumerate(texts)]
+    episode = episode_of(observations, texts[:3])
+    replay = EpisodeReplayBuffer(10, seed=0)
+    replay.add(episode.to_numpy() if as_numpy else episode)
+    drawn = replay.sample(30, n_step=n_step)
+    assert {sample.get_actions(0) for sample in drawn} == set(texts[:3])
+    for sample, n in zip(drawn, extra(drawn, "n_step"), strict=True):
+        t = texts.index(sample.get_actions(0))
+        assert sample.get_observations() == [observations[t], observations[t + n]]
+
+
+def test_a_dict_with_numbers_for_keys_stays_a_dict():
+    observations = [{"0": np.int64(t), "1": (np.int64(-t),)} for t in range(2)]
+    replay, other = EpisodeReplayBuffer(10), EpisodeReplayBuffer(10)
+    replay.add(episode_of(observations))
+    other.set_state(replay.get_state())
+    for each in replay, other:
+        assert each.sample(1)[0].get_observations() == observations
+
+
+def test_observations_whose_size_varies_need_a_schema_that_says_so():
+    observations = [np.float32([1, 2]), np.float32([3]), np.float32([])]
+    replay = EpisodeReplayBuffer(10)
+    with pytest.raises(rb.SchemaError, match=r"obs.*None in the Field's shape"):
+        replay.add(episode_of(observations))
+    with pytest.raises(rb.SchemaError, match=r"obs.*differ from step to step"):
+        replay.add([chunk(0, 0, 1), episode_of([(1, 2), (3,)])])
+    assert len(replay) == 0
+
+    varying = dict.fromkeys(["obs", "next_obs"], rb.Field((None,), "float32"))
+    replay = EpisodeReplayBuffer(buffer=rb.Buffer(rb.Spec(10, schema_for(Lock()) | varying)))
+    replay.add(episode_of(observations))
+    for sample in replay.sample(10):
+        t = sample.get_actions(0)
+        np.testing.assert_equal(sample.get_observations(), observations[t : t + 2])
+
+
+def test_arguments_of_rllib_s_own_buffers_take_effect_or_warn():
+    replay = EpisodeReplayBuffer(10, alpha=1.0, seed=0)
+    replay.add(chunk(0, 0, 1, "terminated"), weight=1)
+    replay.add(chunk(1, 0, 1, "terminated"), weight=3)
+    assert sorted(priorities(replay).values()) == pytest.approx([0.25, 0.75], rel=1e-4)
+    assert replay.sample(1, to_numpy=True)[0].is_numpy
+    with pytest.warns(UserWarning, match="does not store infos"):
+        replay.sample(1, include_infos=True)
 
 
 def test_state_carries_the_newest_rows_and_the_counts():
@@ -263,6 +328,7 @@ def test_dqn_runs_and_updates_priorities(build, n_step, view):
     assert np.isfinite(result["learners"]["default_policy"]["total_loss"])
     assert len(replay) == result["num_env_steps_sampled_lifetime"] == 30
     assert replay.buffer.spec.view == view
+    assert replay.buffer.stats().stale_updates == 0  # as there would be if an id had lost a bit
     assert len(set(priorities(replay).values())) > 10
 
 
@@ -274,6 +340,30 @@ def test_dqn_learns_the_value_of_every_action(build):
         algorithm.train()
     module = algorithm.learner_group._learner.module["default_policy"]
     assert_learned_the_lock(lambda obs: module.compute_q_values({"obs": obs})["qf_preds"])
+
+
+class Told(gym.wrappers.TransformObservation):
+    def __init__(self, config=None):
+        space = gym.spaces.Dict(dials=Lock().observation_space, task=gym.spaces.Text(9))
+        super().__init__(Lock(), lambda obs: {"dials": obs, "task": "open"}, space)
+
+
+class DialsCatalog(DQNCatalog):
+    def __init__(self, observation_space, *others, **options):
+        super().__init__(observation_space["dials"], *others, **options)
+
+
+class DialsModule(DefaultDQNTorchRLModule):
+    def _forward_exploration(self, batch, **options):
+        return super()._forward_exploration({"obs": batch["obs"]["dials"]}, **options)
+
+
+def test_text_that_an_env_runner_has_torn_is_refused(build):
+    module = RLModuleSpec(DialsModule, catalog_class=DialsCatalog)
+    algorithm = build(dqn().environment(Told).rl_module(rl_module_spec=module))
+    with pytest.raises(rb.SchemaError, match=r"obs/task.*one letter or element of a Text"):
+        algorithm.train()
+    assert len(algorithm.local_replay_buffer) == 0
 
 
 @pytest.mark.filterwarnings("error:Priorities have no effect")

@@ -14,8 +14,10 @@ from ray.rllib.algorithms.dqn import DQN
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
+from raybuffer.core.field import Key
 from raybuffer.integrations.rllib._checkpoint import COMPONENT, Rows
 from raybuffer.integrations.rllib._episodes import EpisodeWriter, to_episodes
+from raybuffer.integrations.rllib._values import dict_keys
 
 # All that these do, for a module without state, is to gather episodes into columns.
 _STOCK_CONNECTORS = (
@@ -75,6 +77,12 @@ class Attachment:
             return episodes
         each = len(episodes) // learners
         return [episodes[i % learners * each + i // learners] for i in range(len(episodes))]
+
+    @cached_property
+    def dicts(self) -> set[Key]:
+        """The groups of fields that are dicts, for rows that the driver never saw as episodes."""
+        obs, action = self._algorithm.spaces[DEFAULT_MODULE_ID]
+        return dict_keys(("obs",), obs) | dict_keys(("action",), action)
 
     @cached_property
     def _takes_columns(self) -> bool:

@@ -106,9 +106,13 @@ class EpisodeReplayBuffer(ReplayBufferInterface, metaclass=_Named):
         """Where the rows are. Restoring a checkpoint replaces a buffer of its own making."""
         return self._writer.buffer
 
-    def add(self, episodes: Any, **_: Any) -> None:  # type: ignore[override]
-        """Stores a `SingleAgentEpisode`, or a list of them. Chunks of one episode are joined."""
-        if self._writer.write(episodes) and self._attachment:
+    def add(self, episodes: Any, weight: float | None = None, **_: Any) -> None:  # type: ignore[override]
+        """Stores a `SingleAgentEpisode`, or a list of them. Chunks of one episode are joined.
+
+        `weight` is the priority of every step.
+        """
+        priority = None if weight is None else checks.real("weight", weight)
+        if self._writer.write(episodes, priority) and self._attachment:
             self._attachment.note_rows_from_driver()
 
     def sample(
@@ -120,7 +124,8 @@ class EpisodeReplayBuffer(ReplayBufferInterface, metaclass=_Named):
         n_step: int | tuple[int, int] | None = None,
         gamma: float = 0.99,
         beta: float | None = None,
-        **_: Any,
+        to_numpy: bool = False,
+        **others: Any,
     ) -> Any:
         """A list of one-step episodes, with `weights` and `n_step` in `extra_model_outputs`."""
         if batch_length_T and batch_length_T > 1:
@@ -128,6 +133,9 @@ class EpisodeReplayBuffer(ReplayBufferInterface, metaclass=_Named):
                 f"EpisodeReplayBuffer gives single transitions, not sequences of {batch_length_T}, "
                 f"so it cannot train a recurrent module."
             )
+        for name in ("infos", "extra_model_outputs"):
+            if others.get(f"include_{name}"):
+                checks.warn(f"include_{name} has no effect: the buffer does not store {name}.")
         size = checks.whole("num_items", batch_size_B if num_items is None else num_items)
         steps, gamma = _nstep.choices(n_step), checks.real("gamma", gamma, 0, 1)
         if self._is_own and not _nstep.serves(self.buffer.spec.view, steps, gamma):
@@ -136,7 +144,10 @@ class EpisodeReplayBuffer(ReplayBufferInterface, metaclass=_Named):
         beta = self._beta if beta is None else beta
         batch = resolve(self.buffer.sample(size, beta=beta, view=view, timeout=self._timeout))
         self._last_ids = batch.ids
-        columns = _nstep.to_columns(batch, view, steps, gamma, self._rng)
+        dicts = self._writer.dicts | (self._attachment.dicts if self._attachment else set())
+        columns = _nstep.to_columns(batch, view, steps, gamma, self._rng, dicts)
+        if to_numpy:
+            return [episode.to_numpy() for episode in to_episodes(columns)]
         return self._attachment.for_learner(columns) if self._attachment else to_episodes(columns)
 
     def update_priorities(self, priorities: Any, module_id: Any = None) -> None:
@@ -166,12 +177,13 @@ class EpisodeReplayBuffer(ReplayBufferInterface, metaclass=_Named):
         """A copy of the rows, in memory. The algorithm's checkpoints go straight to disk."""
         with tempfile.TemporaryDirectory() as folder:
             self._save(folder)
-            return {"rows": rb.Buffer.load(folder)}
+            return {"rows": rb.Buffer.load(folder), "dicts": set(self._writer.dicts)}
 
     def set_state(self, state: dict[str, Any]) -> None:
         with tempfile.TemporaryDirectory() as folder:
             checks.instance('state["rows"]', state.get("rows"), rb.Buffer).save(folder)
             self._restore(folder)
+        self._writer.dicts.update(state.get("dicts", ()))
 
     def close(self) -> None:
         """Shuts down a service of its own making. The algorithm's `stop()` calls this."""

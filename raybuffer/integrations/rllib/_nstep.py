@@ -9,9 +9,10 @@ import tree
 
 import raybuffer as rb
 from raybuffer.core import checks
+from raybuffer.core.field import Key
 from raybuffer.core.ring.eligibility import MAX_SPAN
 from raybuffer.core.spec import View
-from raybuffer.integrations.rllib._episodes import to_arrays
+from raybuffer.integrations.rllib._values import to_arrays
 
 FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 
@@ -58,9 +59,14 @@ def view_to_ask(spec: rb.Spec, steps: range, gamma: float) -> View:
 
 
 def to_columns(
-    batch: rb.Batch, view: View, steps: range, gamma: float, rng: np.random.Generator
+    batch: rb.Batch,
+    view: View,
+    steps: range,
+    gamma: float,
+    rng: np.random.Generator,
+    dicts: set[Key],
 ) -> dict[str, Any]:
-    rows = {name: to_arrays(batch[name]) for name in FIELDS}
+    rows = {name: to_arrays(batch[name], (name.removeprefix("next_"),), dicts) for name in FIELDS}
     if isinstance(view, rb.Window):
         wanted = rng.integers(steps.start, steps.stop, len(batch))
         taken = np.minimum(wanted, to_arrays(batch.mask).sum(axis=1))
