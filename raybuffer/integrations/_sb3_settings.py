@@ -15,7 +15,7 @@ DEFAULT_GAMMA = 0.99  # that of every algorithm in the library
 
 
 def calling_model() -> OffPolicyAlgorithm | None:
-    """The model that this call comes from. The library tells a custom buffer none of its settings."""
+    """The model that this call comes from. The library tells a buffer none of its settings."""
     frame = inspect.currentframe()
     while frame is not None:
         is_method = frame.f_code.co_varnames[:1] == ("self",)
