@@ -19,6 +19,7 @@ from raybuffer.core.read.assembling import assembler, deliver
 from raybuffer.core.read.batches import Batches
 from raybuffer.core.read.parts import Part
 from raybuffer.core.read.requests import Delivery, Fetch, fetch, fetched_view, with_slots
+from raybuffer.core.read.scanning import Scanned, scan
 from raybuffer.core.ring.direct import allows_direct, store_directly
 from raybuffer.core.ring.ids import leap_from
 from raybuffer.core.ring.limit import (
@@ -208,6 +209,9 @@ class Buffer(Verbs):
         if delivery.slots:
             selection = with_slots(self._ring, selection)
         return deliver(view, (Part(self._ring.table.storage, selection),), delivery, evicted)
+
+    def _scan(self, shard: int, start: int, stop: int | None, nbytes: int) -> Scanned:
+        return scan(self._settled(), start, stop, nbytes)
 
     def _ids(self, drawable: bool) -> torch.Tensor:
         return torch.from_numpy(self._settled().ids(drawable))

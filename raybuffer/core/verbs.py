@@ -16,6 +16,7 @@ from raybuffer.core.field import Schema, field_names
 from raybuffer.core.read.batches import Batches
 from raybuffer.core.read.epochs import Epochs
 from raybuffer.core.read.requests import MAX_BATCH, Delivery, Fetch
+from raybuffer.core.read.scanning import Scanned
 from raybuffer.core.ring.limit import check_batch_size, check_write_size
 from raybuffer.core.ring.ring import check_max_bytes
 from raybuffer.core.rows.checking import many_values
@@ -269,6 +270,10 @@ class Verbs(ABC):
 
     @abstractmethod
     def _fetch(self, request: Fetch, delivery: Delivery) -> Any: ...
+
+    @abstractmethod
+    def _scan(self, shard: int, start: int, stop: int | None, nbytes: int) -> Scanned:
+        """One shard's oldest rows in a range of ids, as `scan` gives them. It blocks."""
 
     @abstractmethod
     def _ids(self, drawable: bool) -> Any: ...

@@ -15,6 +15,7 @@ import numpy as np
 from typing_extensions import Self
 
 from raybuffer.core import errors
+from raybuffer.core.read.scanning import Scanned
 from raybuffer.core.ring.limit import Census
 from raybuffer.core.rows.chunk import Chunk, Packed
 from raybuffer.core.rows.layout import layout_from
@@ -105,6 +106,30 @@ class Found(Message):
     evicted: int
 
 
+class Copied(Message):
+    """A `Scanned`, whose chunk is without its ids."""
+
+    layout: str | None
+    arrays: tuple[tuple[Array, Array, Array], Array, Array, Array, Array | None] | None
+    held: int
+    start: int
+    stop: int
+
+    @classmethod
+    def of(cls, scanned: Scanned) -> Self:
+        chunk, *counts = scanned
+        if chunk is None:
+            return cls(None, None, *counts)
+        arrays = chunk.rows, chunk.flags, chunk.keys, chunk.lanes, chunk.priorities
+        return cls(chunk.layout.text, arrays, *counts)
+
+    def scanned(self) -> Scanned:
+        chunk = None
+        if self.layout is not None and self.arrays is not None:
+            chunk = Chunk(layout_from(self.layout), Packed(*self.arrays[0]), *self.arrays[1:])
+        return Scanned(chunk, self.held, self.start, self.stop)
+
+
 class Dealt(Message):
     """A batch that a client took from a queue, on its way to its ref."""
 
@@ -123,7 +148,9 @@ class Written(Message):
     entry: dict[str, Any]
 
 
-Result = None | int | str | Failure | Stored | Ids | Samples | Drawn | Found | Figures | Written
+Result = (None | int | str | Failure | Stored | Ids | Samples) | (
+    Drawn | Found | Copied | Figures | Written
+)
 
 
 # Changes
@@ -252,6 +279,14 @@ class Find(Message):
     fields: tuple[str | tuple[str, ...], ...] | None
 
 
+class Scan(Message):
+    """Gives `Copied`: the oldest rows in a range of ids, for an export."""
+
+    start: int
+    stop: int | None
+    nbytes: Annotated[int, msgspec.Meta(ge=0, le=2**26)]
+
+
 class ListIds(Message):
     drawable: bool
 
@@ -324,7 +359,7 @@ class Snapshot(Vigil):
 
 Request = (
     (Declare | Append | Prioritize | Take | Tally | Claim | Clear | Reset | Restore)
-    | (Ping | Describe | Draw | Find | ListIds | Report | Renew | Want | Enlist)
+    | (Ping | Describe | Draw | Find | Scan | ListIds | Report | Renew | Want | Enlist)
     | (EndTurn | Unmapped | Fulfil | Watch | TakeTurn | Snapshot)
 )
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from raybuffer.core.errors import Error
 from raybuffer.core.read.requests import Delivery, Fetch, fetched_view
+from raybuffer.core.read.scanning import Scanned
 from raybuffer.core.ring.ids import shards_of
 from raybuffer.core.rows.layout import Layout, layout_of
 from raybuffer.core.spec import Spec, View
@@ -89,6 +90,10 @@ class Leading:
     async def ids(self, drawable: bool) -> Any:
         held = await self._told(self._client.ask_all(p.ListIds(drawable)))
         return results.ids(np.concatenate([each.ids for each in held.values()]))
+
+    async def scan(self, shard: int, asked: p.Scan) -> Scanned:
+        copied = await self._told(self._client.ask_each({shard: asked}, is_patient=True))
+        return copied[shard].scanned()
 
     async def stats(self) -> Stats:
         reports = await self._told(self._client.ask_all(p.Report()))

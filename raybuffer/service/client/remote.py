@@ -21,6 +21,7 @@ from raybuffer.core import checks
 from raybuffer.core.errors import Closed, ConfigError, Error, SchemaError
 from raybuffer.core.read.batches import Batches
 from raybuffer.core.read.requests import Delivery, Fetch
+from raybuffer.core.read.scanning import Scanned
 from raybuffer.core.rows.chunk import Chunk
 from raybuffer.core.rows.layout import Layout, layout_of
 from raybuffer.core.spec import Spec, View, check_room
@@ -312,6 +313,9 @@ class Remote(Verbs):
 
     def _fetch(self, request: Fetch, delivery: Delivery) -> Any:
         return self._read("fetch", request, _for_wire(delivery))
+
+    def _scan(self, shard: int, start: int, stop: int | None, nbytes: int) -> Scanned:
+        return self._led_here(partial(Leading.scan, shard=shard, asked=p.Scan(start, stop, nbytes)))
 
     def _ids(self, drawable: bool) -> Any:
         return self._read("ids", drawable)

@@ -11,6 +11,7 @@ from typing import Any
 
 from raybuffer.core.errors import Error
 from raybuffer.core.native import generator
+from raybuffer.core.read.scanning import scan
 from raybuffer.core.ring.ring import Ring
 from raybuffer.core.rows.converting import to_ids
 from raybuffer.core.stats import ShardStats
@@ -110,6 +111,8 @@ class Shard:
                 self._mailbox.fulfil(question.key, question.value)
             case p.Find():
                 return reading.find(ring, question)
+            case p.Scan():
+                return p.Copied.of(scan(ring, question.start, question.stop, question.nbytes))
             case p.ListIds():
                 return p.Ids(ring.ids(question.drawable))
             case p.Describe():
