@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from raybuffer.cli import bench, files, served
+from raybuffer.cli import bench, datasets, files, served
 from raybuffer.core.errors import Error
 
 
@@ -43,7 +43,8 @@ for _command in (
     served.stop,
     files.plan,
     files.inspect,
-    files.import_,
+    datasets.import_,
+    datasets.export,
     bench.bench,
 ):
     commands.add_command(_command)

@@ -1,4 +1,4 @@
-"""The commands that need no cluster: plan, inspect and import."""
+"""The commands that describe a file: plan and inspect."""
 
 import dataclasses
 from datetime import datetime, timezone
@@ -8,7 +8,7 @@ from rich.table import Table
 
 import raybuffer as rb
 from raybuffer.cli import display
-from raybuffer.cli.display import counted, json_option, plain, working
+from raybuffer.cli.display import json_option, working
 from raybuffer.core.field import flatten, label
 from raybuffer.core.memory.machine import size_text
 from raybuffer.core.rows.layout import layout_of
@@ -85,52 +85,6 @@ def inspect(directory: str, verify: bool, as_json: bool) -> None:
     facts |= {"bytes": size_text(manifest.bytes), "verified": "yes" if verify else "manifest only"}
     rows = [*facts.items(), *_described(manifest.spec)]
     display.show(display.table(rows), *_fields(manifest.spec))
-
-
-@click.command("import")
-@click.argument("source")
-@click.argument("directory", metavar="DIR")
-@click.option(
-    "--config",
-    metavar="CONFIG",
-    help="Describes the checkpoint's buffer. With disk storage, the dataset may exceed memory.  "
-    "[default: one that just fits the rows]",
-)
-@click.option(
-    "--extra", "extras", metavar="NAME", multiple=True, help="Also keep this field. Repeatable."
-)
-@click.option(
-    "--max-episode-steps",
-    type=click.IntRange(1),
-    metavar="N",
-    help="Where episodes are truncated, for a file without timeouts.",
-)
-@click.option("--quiet", is_flag=True, help="Show no progress bar.")
-def import_(
-    source: str,
-    directory: str,
-    config: str | None,
-    extras: tuple[str, ...],
-    max_episode_steps: int | None,
-    quiet: bool,
-) -> None:
-    """Turn an offline dataset into a checkpoint.
-
-    SOURCE is a Minari dataset (its directory, or the id of one on this machine) or a D4RL-style
-    .hdf5 or .npz file. `raybuffer serve CONFIG --restore DIR` then serves it.
-    """
-    spec = None if config is None else rb.load_config(config).spec
-    from raybuffer.integrations.offline import import_dataset
-
-    rows = import_dataset(
-        source,
-        directory,
-        progress=not quiet,
-        spec=spec,
-        extras=extras,
-        max_episode_steps=max_episode_steps,
-    )
-    click.echo(f"Imported {counted(rows, 'row')} into {plain(directory)}.")
 
 
 def _described(spec: rb.Spec) -> list[tuple[str, object]]:

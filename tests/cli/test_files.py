@@ -101,6 +101,32 @@ def test_import_makes_a_checkpoint_with_the_options_given(run, config, dataset, 
     assert rows["truncated"].nonzero().flatten().tolist() == [3, 7, 11]
 
 
+def test_import_says_what_it_skipped_and_each_remedy_works(run, tmp_path):
+    steps = np.arange(4.0)
+    arrays = {"pixels": steps, "acts": steps, "alive": steps, "masks": steps < 3}
+    np.savez(tmp_path / "odd.npz", **arrays)
+    command = ["import", tmp_path / "odd.npz", tmp_path / "out", "--quiet"]
+    assert "--map obs=NAME" in run(*command, status=1).stderr
+    command += ["--map", "obs=pixels"]
+    assert "--map continues=masks" in run(*command, status=1).stderr
+    command += ["--map", "continues=masks"]
+    said = run(*command).stderr
+    assert "Skipped: alive." in said and "Warning: The dataset has neither timeouts" in said
+    assert run(*command, "--skip", "alive", "--max-episode-steps", 9).stderr.strip() == ""
+    assert "FIELD=NAME" in run(*command, "--map", "obs", status=2).stderr
+
+
+def test_export_writes_a_checkpoint_to_a_file_that_import_reads(run, checkpoint, tmp_path):
+    exported = run("export", checkpoint, tmp_path / "rows.parquet")
+    assert "Exported 20 rows" in exported.stdout and "20/20" in exported.stderr
+    run("import", tmp_path / "rows.parquet", tmp_path / "again")
+    assert rb.Buffer.load(tmp_path / "again").spec == rb.Buffer.load(checkpoint).spec
+    assert ".parquet" in run("export", checkpoint, tmp_path / "rows.csv", status=1).stderr
+    assert (
+        "no checkpoint" in run("export", tmp_path / "absent", tmp_path / "x.npz", status=1).stderr
+    )
+
+
 def test_import_of_something_else_names_it_and_writes_nothing(run, config, tmp_path):
     assert (
         "notes.npz" in run("import", config("hi", "notes.npz"), tmp_path / "out", status=1).stderr

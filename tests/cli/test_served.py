@@ -41,6 +41,8 @@ def test_a_buffer_is_served_listed_watched_saved_stopped_and_restored(
         assert str(tmp_path) in run("save", NAME, tmp_path, status=1).stderr.splitlines()[-1]
         assert file.exists()
         run("save", NAME, tmp_path / "saved")
+        run("export", NAME, tmp_path / "rows.npz")
+        assert np.load(tmp_path / "rows.npz")["x"].tolist() == [*range(30), *range(5)]
     finally:
         run("stop", NAME)
     assert NAME not in run("ls").stdout
@@ -51,7 +53,9 @@ def test_a_buffer_is_served_listed_watched_saved_stopped_and_restored(
     assert 'Serving "unnamed": 35 of 50 rows' in said
 
 
-@pytest.mark.parametrize("arguments", [["stats"], ["stop"], ["save", "somewhere"]])
+@pytest.mark.parametrize(
+    "arguments", [["stats"], ["stop"], ["save", "somewhere"], ["export", "x.npz"]]
+)
 def test_an_unknown_name_is_an_error(ray_session, run, arguments):
     assert "absent" in run(arguments[0], "absent", *arguments[1:], status=1).stderr
 

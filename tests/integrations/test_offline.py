@@ -137,7 +137,7 @@ def test_groups_of_observations_nest_and_extras_are_kept(file):
         ({"terminals": np.r_[np.zeros(6), 0.5]}, "only 0 and 1, but holds 0.5"),
         ({"rewards": np.zeros((7, 2))}, '"rewards" must hold one value a row'),
         ({"rewards": np.float32(1)}, '"rewards" is one value'),
-        ({"actions": np.array([b"left"] * 7)}, '"actions" holds .* not numbers'),
+        ({"rewards": np.array([b"good"] * 7)}, '"rewards" holds .* not numbers'),
         ({"next_observations": np.zeros((7, 2))}, "differ in shape"),
         ({"observations": np.zeros((8, 1)), "next_observations": None}, "one more observation"),
         ({name: array[:0] for name, array in D4RL.items()}, "no steps"),
@@ -215,7 +215,7 @@ def datasets(tmp_path, monkeypatch):
     return tmp_path / "minari"
 
 
-def minari_dataset(data_format="hdf5", space=NUMBER, observe=lambda seen: seen):
+def minari_dataset(data_format="hdf5", space=NUMBER, observe=lambda seen: seen, inform=None):
     episodes = []
     for rows in ROWS[:2], ROWS[2:5], ROWS[5:]:
         obs, actions, rewards, next_obs, terminated, truncated = map(list, zip(*rows, strict=True))
@@ -227,7 +227,7 @@ def minari_dataset(data_format="hdf5", space=NUMBER, observe=lambda seen: seen):
                 rewards=rewards,
                 terminations=terminated,
                 truncations=truncated,
-                infos={"twice": 2 * seen},
+                infos=inform(obs) if inform else {"twice": 2 * seen},
             )
         )
     with pytest.warns(UserWarning):  # of each piece of metadata that is left out
@@ -249,7 +249,7 @@ def test_a_minari_dataset_loads_by_object_id_or_directory(datasets, data_format)
         assert transitions(buffer) == ROWS
         assert pairs(buffer) == PAIRS
     twice = contents(load(dataset, extras="infos/twice"))["infos", "twice"]
-    assert twice.flatten().tolist() == [2 * row[0] for row in ROWS]
+    assert twice.flatten().tolist() == [2 * row[3] for row in ROWS]  # as each step returned it
 
 
 def test_minari_s_nested_spaces_and_jpeg_images_are_decoded(datasets):
@@ -264,6 +264,21 @@ def test_minari_s_nested_spaces_and_jpeg_images_are_decoded(datasets):
     after = contents(load(datasets / "test/counter-v0/data/main_data.hdf5"))["next_obs"]
     assert after["pair", "1"].flatten().tolist() == [2 * row[3] for row in ROWS]
     assert after["image"][:, 0, 0, 0].tolist() == pytest.approx([10 * r[3] for r in ROWS], abs=1)
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+def test_minari_s_missions_and_infos_stay_text(datasets, data_format):
+    minari_dataset(
+        data_format,
+        spaces.Dict(mission=spaces.Text(20)),
+        lambda seen: {"mission": [f"go to {int(n)} é" for n in seen[:, 0]]},
+        lambda obs: {"said": ["reset", *map(str, obs)]},
+    )
+    buffer = load("test/counter-v0", extras=["infos"])
+    rows = buffer.get(buffer.ids())
+    assert rows["obs/mission"] == [f"go to {row[0]} é" for row in ROWS]
+    assert rows["next_obs/mission"] == [f"go to {row[3]} é" for row in ROWS]
+    assert rows["infos/said"] == [str(row[0]) for row in ROWS]
 
 
 def test_a_minari_file_cannot_have_its_environment_made(datasets):

@@ -57,7 +57,9 @@ def test_rows_evicted_during_an_export_are_left_out(monkeypatch):
         return convert(*arguments)
 
     monkeypatch.setattr(ray_data, "_table", convert_while_a_writer_evicts)
-    assert to_dataset(buffer, ["x"]).take_all() == [{"x": x} for x in [*range(64), *range(80, 100)]]
+    with pytest.warns(UserWarning, match="16 rows were evicted"):
+        dataset = to_dataset(buffer, ["x"])
+    assert dataset.take_all() == [{"x": x} for x in [*range(64), *range(80, 100)]]
     with pytest.raises(KeyError, match="z"):
         to_dataset(buffer, ["z"])
 
@@ -84,13 +86,37 @@ def test_without_next_obs_windows_need_a_trajectory_column():
         from_dataset(ray.data.from_arrow(pa.table({"x": [0, 1]})), spec)
 
 
+def test_text_and_bytes_come_back_as_they_were():
+    rows = {"task": ["lift\0", "", "12", "é"], "jpeg": [b"\xff\0", b"", b"a", b"\0"]}
+    buffer = rb.Buffer(rb.Spec(4))
+    buffer.store(rows)
+    loaded = from_dataset(to_dataset(buffer))
+    assert loaded.spec.schema == buffer.spec.schema
+    assert {name: loaded.get(loaded.ids())[name] for name in rows} == rows
+
+
 @pytest.mark.parametrize(
-    ("column", "cause"),
-    [([1, None], "missing values"), (["a", "b"], "string"), ([[1], [2, 3]], "None")],
+    ("columns", "cause"),
+    [
+        ({"odd": [1, None]}, "missing"),
+        ({"odd": ["a", None]}, "missing"),
+        ({"odd": [[1.5], [None]]}, "missing"),
+        ({"odd": [{"part": 1}, None]}, "missing"),
+        ({"odd": [[1], [2, 3]]}, "None"),
+        ({"odd": [{"part": 1}] * 2, "odd/part": [2, 3]}, "another column"),
+    ],
 )
-def test_a_column_that_is_no_field_is_refused_by_name(column, cause):
-    with pytest.raises(rb.SchemaError, match=f'"odd".*{cause}'):
-        from_dataset(ray.data.from_arrow(pa.table({"x": [0, 1], "odd": column})))
+def test_a_column_that_is_no_field_is_refused_by_name(columns, cause):
+    with pytest.raises(rb.SchemaError, match=f'"odd.*{cause}'):
+        from_dataset(ray.data.from_arrow(pa.table({"x": [0, 1], **columns})))
+
+
+def test_a_missing_value_in_a_later_block_stores_nothing():
+    blocks = [pa.table({"x": [0, 1], "episode": episodes}) for episodes in ([0, 0], [1, None])]
+    buffer = rb.Buffer(rb.Spec(4))
+    with pytest.raises(rb.SchemaError, match=r'"episode".*missing'):
+        from_dataset(ray.data.from_arrow(blocks), buffer, trajectory="episode")
+    assert len(buffer) == 0
 
 
 def test_an_empty_buffer_is_an_empty_dataset():

@@ -1,5 +1,6 @@
-"""Offline datasets: Minari, D4RL-style HDF5 and .npz, streamed into a buffer or a checkpoint."""
+"""Offline datasets: other tools' files streamed into a buffer, and a buffer's rows into a file."""
 
+from raybuffer.integrations.offline._export import export_dataset
 from raybuffer.integrations.offline._load import import_dataset, load_dataset
 
-__all__ = ["import_dataset", "load_dataset"]
+__all__ = ["export_dataset", "import_dataset", "load_dataset"]

@@ -1,190 +1,239 @@
-"""Datasets that are long columns with one entry a step, as D4RL's are."""
+"""Reading tables a piece at a time, lined up so that each entry is one step."""
 
 import math
-import warnings
-from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
 
 import numpy as np
 
-from raybuffer.core.field import Key, Name, label, under
-from raybuffer.integrations._steps import Arrays
+from raybuffer.core.field import Key, label
+from raybuffer.integrations.offline._choosing import FLAGS, Choice, Options, choose
 from raybuffer.integrations.offline._source import (
     BadDataset,
-    Source,
-    as_flags,
-    as_rewards,
-    renamed,
+    Column,
+    Span,
+    joined,
+    size_of,
+    to_map,
+    to_skip,
+    unreadable,
 )
+from raybuffer.integrations.offline._tables import Dataset, Table
 
-PIECE_BYTES = 2**24
+PIECE_BYTES = 2**23
+_PIECE_ROWS = 2**16
+_ARRAY_BYTES = 256  # what an array takes beyond its values
 
-_NAMES = {
-    "obs": ("observations", "observation", "obs", "states"),
-    "action": ("actions", "action"),
-    "reward": ("rewards", "reward"),
-    "next_obs": ("next_observations", "next_observation", "next_obs", "next_states"),
-    "terminated": ("terminals", "terminations", "terminated"),
-    "truncated": ("timeouts", "truncations", "truncated"),
-    "done": ("dones", "done"),
-}
-_FLAGS = ("terminated", "truncated", "done")
+# Consecutive steps: fields by their keys, and marks by their names. "last" ends a trajectory.
+Piece = dict[Any, np.ndarray]
 
 
-class Column(Protocol):
-    """An array in a file. It is read front to back, because a compressed one cannot step back."""
+class Steps:
+    """A dataset's steps, which can be read any number of times."""
 
-    shape: tuple[int, ...]
-    dtype: np.dtype
-
-    def __getitem__(self, rows: slice) -> np.ndarray: ...
-
-
-def flat_source(
-    columns: Mapping[Key, Column], extras: tuple[Name, ...], max_episode_steps: int | None
-) -> Source:
-    """Checks all that can be checked before a row is written."""
-    table = _Table(columns, extras)
-    terminated, truncated = table.flags()
-    if max_episode_steps is not None:
-        truncated |= _time_limits(terminated | truncated, max_episode_steps) & ~terminated
-    elif not (table.has("truncated") or table.has("done") or table.has("next_obs")):
-        warnings.warn(
-            "The dataset has neither timeouts nor next_observations, so only its terminals can "
-            "end an episode. If its episodes had a time limit, pass max_episode_steps.",
-            stacklevel=2,
+    def __init__(self, dataset: Dataset, options: Options) -> None:
+        self._dataset, self.layout = dataset, dataset.layout
+        self._row_bytes = {True: math.inf, False: 8.0}  # with fields and without
+        with closing(dataset.tables()) as tables:
+            if (first := next(tables, None)) is None:
+                raise BadDataset("it has no steps")
+            self.choice: Choice = choose(dataset, options, first)
+            fields = self.choice.fields
+            marks = [key for keys in self.choice.marks.values() for key in keys]
+            self._obs = self.choice.under("obs")
+            others = [fields[key] for key in fields if key not in self._obs]
+            reward = [fields[key] for key in self.choice.under("reward")]
+            # The array that counts the steps comes first.
+            self._arrays = list(dict.fromkeys([*reward, *others, *fields.values(), *marks]))
+            lengths = {key: column.shape[:1] for key, column in self._columns(first).items()}
+        steps = sum(lengths[self._arrays[0]])
+        self._has_final_obs = self.layout.arrivals or (
+            {lengths[fields[key]] for key in self._obs} == {(steps + 1,)}
+            and not self.choice.under("next_obs")
         )
-    keep = np.ones(table.steps, bool)
-    if table.has_final_obs and (terminated | truncated)[:-1].any():
-        raise BadDataset(
-            "it has one more observation than actions, as a single episode does, but its flags "
-            "end several episodes"
-        )
-    if not table.has("next_obs") and not table.has_final_obs:
-        # A learner needs the observation after a time limit, and the file lacks it. So that
-        # step is left out, and its episode is truncated one step sooner.
-        keep = terminated | ~truncated
-        truncated[:-1] |= ~keep[1:] & ~terminated[:-1]
-        keep[-1] = terminated[-1]
-    return Source(int(keep.sum()), _pieces(table, terminated, truncated, keep))
+        self.knows_next_obs = self._has_final_obs or bool(self.choice.under("next_obs"))
 
+    def pieces(self, with_fields: bool) -> Iterator[Piece]:
+        """Short tables are joined, since each piece has its price."""
+        held: list[Piece] = []
+        size = 0
+        for table in self._dataset.tables():
+            try:
+                for piece in self._pieces(table, with_fields):
+                    held.append(piece)
+                    size += sum(size_of(array) + _ARRAY_BYTES for array in piece.values())
+                    if size >= PIECE_BYTES // 8:
+                        yield {key: joined([each[key] for each in held]) for key in piece}
+                        held, size = [], 0
+            except BadDataset as error:
+                raise BadDataset(f"in {table.name}, {error}") if table.name else error from None
+        if held:
+            yield {key: joined([each[key] for each in held]) for key in held[0]}
 
-class _Table:
-    """The columns that become fields, by the field's key."""
+    def _columns(self, table: Table) -> dict[Key, Column]:
+        columns = {}
+        for key in self._arrays:
+            if (column := table.column(key)) is None:
+                raise unreadable(key, "is missing")
+            columns[key] = column
+        return columns
 
-    def __init__(self, columns: Mapping[Key, Column], extras: tuple[Name, ...]) -> None:
-        self._columns = columns
-        self.sources = _choose(columns, extras)
-        for source in self.sources.values():
-            column = columns[source]
-            if column.dtype.kind not in "biuf":
-                raise BadDataset(f'"{label(source)}" holds {column.dtype} values, not numbers')
-            if not column.shape:
-                raise BadDataset(f'"{label(source)}" is one value, not one for each step')
-        self.steps = self.shape(("reward",))[0]
-        if not self.steps:
-            raise BadDataset("it has no steps")
-        counts = {self.shape(key)[0] for key in self.under("obs")}
-        self.has_final_obs = counts == {self.steps + 1} and not self.has("next_obs")
-        for key in self.sources:
-            if self.shape(key)[0] != self.steps + (self.has_final_obs and key[0] == "obs"):
-                raise BadDataset(
-                    f'"{self.name(key)}" has {self.shape(key)[0]:,} rows, '
-                    f'but "{self.name(("reward",))}" has {self.steps:,}'
+    def _pieces(self, table: Table, with_fields: bool) -> Iterator[Piece]:
+        columns, fields = self._columns(table), self.choice.fields
+        steps = self._line_up(columns)
+        ahead: dict[Key, np.ndarray] = {}
+        if with_fields and self._has_final_obs and steps:
+            ahead = {fields[key]: columns[fields[key]][:1] for key in self._obs}
+        start = 0
+        while start < steps:
+            rows = min(max(int(PIECE_BYTES / self._row_bytes[with_fields]), 1), _PIECE_ROWS)
+            stop = min(start + rows, steps)
+            read = _Reads(columns, start, stop, steps, ahead)
+            piece: Piece = {
+                name: _mark(name, keys, read) for name, keys in self.choice.marks.items()
+            }
+            piece["last"] = np.zeros(stop - start, bool)
+            piece["last"][-1] = stop == steps and self.layout.table_is_episode
+            self._check_one_episode(piece, start == 0, stop == steps)
+            if with_fields:
+                piece |= self._fields(read)
+                self._row_bytes[True] = sum(map(size_of, piece.values())) / (stop - start)
+            yield piece
+            start = stop
+
+    def _line_up(self, columns: dict[Key, Column]) -> int:
+        """Checks the lengths, and gives the number of steps."""
+        obs = {self.choice.fields[key] for key in self._obs}
+        flags = {key for name in FLAGS for key in self.choice.marks.get(name, ())}
+        for key, column in columns.items():
+            if not column.shape and not (key in flags and self.layout.table_is_episode):
+                raise unreadable(key, "is one value, not one for each step")
+        counter = self._arrays[0]
+        count = columns[counter].shape[0]
+        for key, column in columns.items():
+            extra = self._has_final_obs and key in obs and not self.layout.arrivals
+            if column.shape and count and column.shape[0] != count + extra:
+                raise unreadable(
+                    key, f'has {column.shape[0]:,} rows, but "{label(counter)}" has {count:,}'
                 )
-        obs, next_obs = (
-            {key[1:]: self.shape(key)[1:] for key in self.under(name)}
-            for name in ("obs", "next_obs")
-        )
-        if next_obs and next_obs != obs:
-            raise BadDataset("its observations and next observations differ in shape or parts")
-        row_bytes = sum(
-            math.prod(columns[source].shape[1:]) * columns[source].dtype.itemsize
-            for source in self.sources.values()
-        )
-        self.piece_rows = max(PIECE_BYTES // max(row_bytes, 1), 1)
+        if not self.layout.arrivals or not count:
+            return count
+        for key in map(self.choice.fields.__getitem__, self.choice.under("action")):
+            if not self._dataset.is_named and columns[key][:1].any():
+                raise BadDataset(
+                    f'it has the names of Dreamer\'s files, but its first "{label(key)}" is not '
+                    f"zero. If each action follows the observation beside it, pass "
+                    f'layout="episodes" (--layout episodes); if it led to that observation, '
+                    f'layout="dreamer" (--layout dreamer)'
+                )
+        columns |= {k: Span(v, 1, count) for k, v in columns.items() if k not in obs and v.shape}
+        return count - 1
 
-    def under(self, name: str) -> list[Key]:
-        return [key for key in self.sources if key[0] == name]
+    def _check_one_episode(self, piece: Piece, is_first: bool, is_last: bool) -> None:
+        if self.layout.arrivals:
+            if "starts" in piece and piece["starts"].any():
+                raise BadDataset(
+                    "a second episode starts, but Dreamer's files have one each. If each action "
+                    'follows the observation beside it, pass layout="flat" (--layout flat)'
+                )
+        elif self._has_final_obs and not self.layout.table_is_episode:
+            ends = [
+                piece[name][: -1 if is_last else None]
+                for name in FLAGS
+                if name in piece and name != "starts"
+            ]
+            ends += [piece["starts"][is_first:]] if "starts" in piece else []
+            if any(flags.any() for flags in ends):
+                raise BadDataset(
+                    "it has one more observation than actions, as a single episode does, but its "
+                    "flags end several episodes"
+                )
 
-    def has(self, name: str) -> bool:
-        return bool(self.under(name))
-
-    def name(self, key: Key) -> str:
-        return label(self.sources[key])
-
-    def shape(self, key: Key) -> tuple[int, ...]:
-        return self._columns[self.sources[key]].shape
-
-    def read(self, key: Key, start: int, stop: int) -> np.ndarray:
-        array = self._columns[self.sources[key]][start:stop]
-        return array.astype(array.dtype.newbyteorder("="), copy=False)
-
-    def spans(self) -> Iterator[tuple[int, int]]:
-        for start in range(0, self.steps, self.piece_rows):
-            yield start, min(start + self.piece_rows, self.steps)
-
-    def flags(self) -> tuple[np.ndarray, np.ndarray]:
-        """Whether each step terminated, and whether it was truncated."""
-        terminated, truncated, done = (self._flag((name,)) for name in _FLAGS)
-        if not self.has("terminated"):
-            terminated = done & ~truncated
-        return terminated, truncated | (done & ~terminated)
-
-    def _flag(self, key: Key) -> np.ndarray:
-        if key not in self.sources:
-            return np.zeros(self.steps, bool)
-        name = self.name(key)
-        return np.concatenate([as_flags(name, self.read(key, *span)) for span in self.spans()])
-
-
-def _choose(columns: Mapping[Key, Any], extras: tuple[Name, ...]) -> dict[Key, Key]:
-    """For each field, the column that fills it."""
-    present = sorted({key[0] for key in columns})
-    holds = f"It holds: {', '.join(present[:20]) or 'nothing'}"
-    sources: dict[Key, Key] = {}
-    for field, names in _NAMES.items():
-        found = [name for name in names if name in present]
-        if len(found) > 1:
-            raise BadDataset(f'both "{found[0]}" and "{found[1]}" could be the {field} field')
-        if not found and field in ("obs", "action", "reward"):
-            raise BadDataset(f"it has none of {', '.join(names)}. {holds}")
-        if found and field in ("reward", *_FLAGS) and (found[0],) not in columns:
-            raise BadDataset(f'"{found[0]}" must be an array, not a group')
-        sources |= {renamed(key, field): key for key in columns if key[0] in found}
-    if not any((name,) in sources for name in _FLAGS):
-        raise BadDataset(f"it has no terminals, timeouts or dones to end its episodes. {holds}")
-    for name in extras:
-        if not (keys := under(name, columns)):
-            raise BadDataset(f'extras names "{label(name)}", which it lacks. {holds}')
-        sources |= {key: key for key in keys if key not in sources.values()}
-    return sources
+    def _fields(self, read: "_Reads") -> Piece:
+        piece: Piece = {}
+        for key, array in self.choice.fields.items():
+            values = read[array]
+            if values.dtype.kind not in "biufcO":
+                raise unreadable(array, f"holds {values.dtype} values, not numbers or text")
+            if key == ("reward",):
+                values = _numbers(array, values)
+                values = values if values.dtype.kind == "f" else values.astype(np.float32)
+            if self._has_final_obs and key[0] == "obs":
+                values, after = values[:-1], values[1:]
+                if self.choice.wants_next_obs:
+                    piece[("next_obs", *key[1:])] = after
+            piece[key] = values
+        if self.choice.under("next_obs"):
+            obs, next_obs = (
+                {key[1:]: piece[key] for key in self.choice.under(name)}
+                for name in ("obs", "next_obs")
+            )
+            if obs.keys() != next_obs.keys() or any(_differ(obs[k], next_obs[k]) for k in obs):
+                name = self.choice.fields[self.choice.under("next_obs")[0]][0]
+                raise BadDataset(
+                    f"its observations and next observations differ in shape or parts. Name the "
+                    f"right array with {to_map('next_obs')}, or pass {to_skip(name)}"
+                )
+        return piece
 
 
-def _time_limits(ended: np.ndarray, limit: int) -> np.ndarray:
-    """The steps that complete `limit` steps since the last end, or since the last such step."""
-    index = np.arange(len(ended))
-    first = np.maximum.accumulate(np.where(np.r_[True, ended[:-1]], index, 0))
-    return (index - first + 1) % limit == 0
+class _Reads(dict[Key, np.ndarray]):
+    """Some steps of each array, read once however many fields it fills."""
+
+    def __init__(
+        self, columns: dict[Key, Any], start: int, stop: int, steps: int, ahead: dict[Key, Any]
+    ) -> None:
+        self._columns, self._ahead = columns, ahead
+        self._start, self._stop, self._steps = start, stop, steps
+
+    def __missing__(self, key: Key) -> np.ndarray:
+        column, start, stop = self._columns[key], self._start, self._stop
+        if not column.shape:  # an episode's flag, which belongs to its last step
+            values = np.where(np.arange(start, stop) == self._steps - 1, column, 0)
+        elif key in self._ahead:  # observations, with the one after the last of these steps
+            values = joined([self._ahead[key], column[start + 1 : stop + 1]])
+            self._ahead[key] = values[-1:].copy()
+        else:
+            values = column[start:stop]
+        self[key] = values
+        return values
 
 
-def _pieces(
-    table: _Table, terminated: np.ndarray, truncated: np.ndarray, keep: np.ndarray
-) -> Iterator[tuple[Arrays, int]]:
-    derived = [] if table.has("next_obs") else table.under("obs")
-    plain = [key for key in table.sources if key not in derived and key[0] not in _FLAGS]
-    ahead = {key: table.read(key, 0, 1) for key in derived}
-    for start, stop in table.spans():
-        rows: Arrays = {}
-        for key in derived:
-            seen = np.concatenate([ahead[key], table.read(key, start + 1, stop + 1)])
-            ahead[key] = seen[-1:]
-            # What follows a terminal step is another episode's, so the step repeats its own.
-            follows = ~terminated[start:stop] | table.has_final_obs
-            after = np.minimum(np.arange(stop - start) + follows, len(seen) - 1)
-            rows |= {key: seen[: stop - start], renamed(key, "next_obs"): seen[after]}
-        rows |= {key: table.read(key, start, stop) for key in plain}
-        rows[("reward",)] = as_rewards(table.name(("reward",)), rows[("reward",)])
-        rows |= {("terminated",): terminated[start:stop], ("truncated",): truncated[start:stop]}
-        if (kept := keep[start:stop]).any():
-            yield {key: array[kept] for key, array in rows.items()}, 0
+def _differ(a: np.ndarray, b: np.ndarray) -> bool:
+    return a.shape != b.shape and object not in (a.dtype, b.dtype)
+
+
+def _per_step(key: Key, values: np.ndarray) -> np.ndarray:
+    """`[N]` from `[N]` or `[N, 1]`."""
+    if values.shape[1:] not in ((), (1,)):
+        raise unreadable(key, f"must hold one value a row, but a row is {values.shape[1:]}")
+    return values.reshape(-1)
+
+
+def _numbers(key: Key, values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind not in "biuf":
+        raise unreadable(key, "holds text or lists, not numbers")
+    return _per_step(key, values)
+
+
+def _mark(name: str, keys: list[Key], read: _Reads) -> np.ndarray:
+    """Each step's episode, or its flag. That of "continues" is true where the episode does not."""
+    if name == "episode":
+        return _per_step(keys[0], read[keys[0]])
+    flags = []
+    for key in keys:
+        values = _numbers(key, read[key])
+        if name == "continues":
+            flags.append(values == 0)
+            continue
+        if values.dtype != bool and len(odd := values[(values != 0) & (values != 1)]):
+            raise unreadable(key, f"must hold only 0 and 1, but holds {odd[0]}")
+        flags.append(values.astype(bool))
+    for key, other in zip(keys[1:], flags[1:], strict=True):
+        if (other != flags[0]).any():
+            raise BadDataset(
+                f'both "{label(keys[0])}" and "{label(key)}" could be the {name} flag, and they '
+                f"differ. Choose with {to_map(name, label(key))}"
+            )
+    return flags[0]

@@ -1,46 +1,55 @@
-"""Finding a dataset's format, and streaming it into a buffer."""
+"""Finding what a source is, checking it, and streaming it into a buffer."""
 
 from __future__ import annotations
 
+import logging
 import os
 import re
-import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+import msgspec
 
 import raybuffer as rb
 from raybuffer.core import checks
 from raybuffer.core.checkpoint.save import draft
-from raybuffer.core.field import Name, field_names
+from raybuffer.core.field import Name, field_names, label, name_of
+from raybuffer.core.verbs import Verbs
 from raybuffer.integrations._common import open_buffer
-from raybuffer.integrations._steps import Arrays, StepWriter, require_room
-from raybuffer.integrations.offline._flat import flat_source
-from raybuffer.integrations.offline._hdf5 import hdf5_columns
+from raybuffer.integrations._rehearsal import Rehearsal
+from raybuffer.integrations._steps import require_room
+from raybuffer.integrations.offline._choosing import Options
+from raybuffer.integrations.offline._exported import described_spec
+from raybuffer.integrations.offline._files import files_in, reading
+from raybuffer.integrations.offline._imports import ExportImport, Import, Piece, StepsImport
+from raybuffer.integrations.offline._layouts import LAYOUTS
+from raybuffer.integrations.offline._lerobot import is_lerobot, lerobot_dataset
 from raybuffer.integrations.offline._minari import (
     installed_directory,
+    minari_dataset,
     minari_directory,
-    minari_source,
 )
-from raybuffer.integrations.offline._npz import npz_columns
-from raybuffer.integrations.offline._source import BadDataset, Source
+from raybuffer.integrations.offline._progress import progress_bar
+from raybuffer.integrations.offline._source import BadDataset
+from raybuffer.integrations.offline._tables import file_dataset
 
-# What zipfile, NumPy, h5py, Arrow and Minari raise on a damaged file.
+logger = logging.getLogger("raybuffer")
+
+# What zipfile, NumPy, h5py, Arrow, msgpack and Minari raise on a damaged file.
 _DAMAGE = (
     AssertionError,
+    AttributeError,
     EOFError,
-    KeyError,
+    LookupError,
     OSError,
     RuntimeError,
     TypeError,
     ValueError,
+    msgspec.DecodeError,
     zipfile.BadZipFile,
     zlib.error,
 )
@@ -51,46 +60,58 @@ def load_dataset(
     buffer: rb.Buffer | rb.Handle | rb.Spec | str | None = None,
     *,
     progress: bool = True,
+    names: Mapping[Name, Name] | None = None,
+    skip: Sequence[Name] = (),
     extras: Sequence[Name] = (),
+    layout: str | None = None,
     max_episode_steps: int | None = None,
     timeout: float | None = None,
 ) -> rb.Buffer | rb.Handle:
-    """Streams a dataset into a buffer, and returns that buffer. None makes one that just fits.
+    """Streams a dataset into a buffer, and returns that buffer. None makes one for it.
 
-    `source` is an HDF5 or .npz file, or a Minari dataset: its directory, its id if it is on this
-    machine, or the object. Rows get `obs`, `action`, `reward`, `next_obs`, `terminated`,
-    `truncated`, and the arrays or groups that `extras` names. `max_episode_steps` supplies the
-    time limit of a file that does not mark it. `timeout` is the writer's.
+    `source` is an HDF5, .npz or Parquet file, a folder of them, or a Minari dataset: its directory,
+    its id if it is on this machine, or the object. Rows get `obs`, `action`, `reward`, `next_obs`,
+    `terminated`, `truncated`, and the arrays or groups that `extras` names. `names` gives the array
+    for a field, as in `{"obs": "pixels"}`, and `skip` leaves arrays or fields out. What else is
+    left out is logged. `layout` overrides the one recognised, `max_episode_steps` supplies the time
+    limit of a file that does not mark it, and `timeout` is the writer's.
 
-    A dataset that is ambiguous or damaged raises `SchemaError`. If that shows only part of the way
-    through, the message says how many rows were written.
+    A dataset that is ambiguous or damaged raises `SchemaError`. One that goes into a buffer of the
+    caller's is read through first, so that it changes nothing then.
     """
-    extras = field_names("extras", extras)
-    if max_episode_steps is not None:
-        max_episode_steps = checks.whole("max_episode_steps", max_episode_steps)
+    options = _options(names, skip, extras, max_episode_steps)
+    layout = checks.one_of("layout", layout, (None, *(n for n in LAYOUTS if n != "minari")))
+    timeout = checks.seconds("timeout", timeout)
     if not _is_minari_object(source):
         source = checks.path("source", source)
     name = getattr(source, "id", source)
-    with ExitStack() as stack:
-        with _blaming(name):
-            opened = _open(source, extras, max_episode_steps, stack)
-            if not opened.rows:
-                raise BadDataset("it has no step whose next observation is known")
-        target = open_buffer(buffer, rb.Spec(opened.rows))
-        require_room(target, opened.rows, name)
-        columns = *Progress.get_default_columns(), MofNCompleteColumn()
-        bar = Progress(*columns, console=Console(stderr=True), disable=not progress)
-        steps = StepWriter(target, 1, timeout)
-        with bar, steps.writer:
-            task = bar.add_task("Importing", total=opened.rows)
-            for rows, labels in _read(name, opened):
-                steps.extend(rows, labels)
-                bar.advance(task, len(labels))
-    if not target.spec.sampler.takes_rows and len(target) < opened.rows:
-        warnings.warn(
-            f"The buffer kept {len(target):,} of the {opened.rows:,} rows of {name}: max_bytes, "
-            f"or a shard's part of the capacity, was reached.",
-            stacklevel=2,
+    with _blaming(name):
+        opened = _open(source, options, layout)
+    given = open_buffer(buffer) if isinstance(buffer, str | Verbs) else None
+    with progress_bar(progress) as bar:
+        rows = opened.rows
+        if rows is None or given is not None:
+            pieces = _read(name, opened, with_fields=given is not None)
+            rows, task = 0, bar.add_task("Checking", total=opened.rows)
+            for piece in pieces if given is None else _fitting(name, pieces, opened, given):
+                rows += len(piece.streams)
+                bar.update(task, completed=rows)
+            bar.remove_task(task)
+        for doubt in opened.doubts():
+            checks.warn(doubt)
+        target = given or _new_buffer(buffer, opened, rows)
+        require_room(target, rows, name)
+        task = bar.add_task("Importing", total=rows)
+        with opened.writing(target, timeout) as write:
+            for piece in _read(name, opened, with_fields=True, is_stored=True):
+                write(piece)
+                bar.advance(task, len(piece.streams))
+    for note in opened.notes():
+        logger.warning("%s: %s", name, note)
+    if not target.spec.sampler.takes_rows and len(target) < rows:
+        checks.warn(
+            f"The buffer kept {len(target):,} of the {rows:,} rows of {name}: max_bytes, "
+            f"or a shard's part of the capacity, was reached."
         )
     return target
 
@@ -101,73 +122,120 @@ def import_dataset(
     *,
     progress: bool = True,
     spec: rb.Spec | None = None,
+    names: Mapping[Name, Name] | None = None,
+    skip: Sequence[Name] = (),
     extras: Sequence[Name] = (),
+    layout: str | None = None,
     max_episode_steps: int | None = None,
 ) -> int:
     """Turns a dataset into a checkpoint, whole or not at all, and returns its number of rows.
 
-    `spec` describes the checkpoint's buffer, which otherwise just fits the rows. One with `Disk`
-    storage imports more than memory holds. The other arguments are those of `load_dataset`.
+    `spec` describes the checkpoint's buffer. One with `Disk` storage imports more than memory
+    holds. The other arguments are those of `load_dataset`.
     """
     directory = checks.absolute("directory", directory)
     if spec is not None:
         checks.instance("spec", spec, rb.Spec)
     with draft(Path(directory)) as folder:  # refuses a bad directory before the long read
         buffer = load_dataset(
-            source, spec, progress=progress, extras=extras, max_episode_steps=max_episode_steps
+            source,
+            spec,
+            progress=progress,
+            names=names,
+            skip=skip,
+            extras=extras,
+            layout=layout,
+            max_episode_steps=max_episode_steps,
         )
         folder.rmdir()
     buffer.save(directory)
     return len(buffer)
 
 
+def _options(names: Any, skip: Any, extras: Any, limit: Any) -> Options:
+    if not isinstance(names, Mapping | None):
+        raise rb.ConfigError(
+            f'names must be a dict such as {{"obs": "pixels"}}, not {checks.shown(names)}.'
+        )
+    pairs = (names or {}).items()
+    return Options(
+        {label(name_of("names", field)): label(name_of("names", array)) for field, array in pairs},
+        tuple(map(label, field_names("skip", skip))),
+        tuple(map(label, field_names("extras", extras))),
+        None if limit is None else checks.whole("max_episode_steps", limit),
+    )
+
+
 def _is_minari_object(source: Any) -> bool:
     return hasattr(source, "iterate_episodes")
 
 
-def _open(source: Any, extras: tuple[Name, ...], limit: int | None, stack: ExitStack) -> Source:
+def _open(source: Any, options: Options, layout: str | None) -> Import:
     if not _is_minari_object(source):
         path = Path(source).expanduser()
         directory = minari_directory(path)
-        if directory is None and path.is_file():
-            return flat_source(stack.enter_context(_reader(path)(path)), extras, limit)
         if not path.exists() and re.fullmatch(r"[-\w]+(/[-\w]+)*-v\d+", source):
             directory = installed_directory(source)
         if directory is None:
-            raise rb.ConfigError(
-                f"{source} is neither a file nor a Minari dataset on this machine. "
-                f'("minari download ID" fetches one.)'
-            )
+            return _open_files(path, options, layout)
         source = directory
-    if limit is not None:
-        raise rb.ConfigError("A Minari dataset marks its own episodes: drop max_episode_steps.")
-    return minari_source(source, extras)
+    if options.max_episode_steps is not None or layout is not None:
+        raise rb.ConfigError(
+            "A Minari dataset marks its own episodes: drop max_episode_steps and layout."
+        )
+    return StepsImport(minari_dataset(source), options)
 
 
-def _reader(path: Path) -> Any:
-    with path.open("rb") as file:
-        start = file.read(4)
-    if start.startswith(b"PK"):
-        return npz_columns
-    if start == b"\x89HDF" or path.suffix in (".h5", ".hdf5"):  # the signature may come later
-        return hdf5_columns
-    raise BadDataset("it is neither an HDF5 nor an .npz file")
+def _open_files(path: Path, options: Options, layout: str | None) -> Import:
+    if layout in (None, "lerobot") and is_lerobot(path):
+        return StepsImport(lerobot_dataset(path), options)
+    is_folder = path.is_dir()
+    names = files_in(path) if is_folder else [path.name] * path.is_file()
+    if not names:
+        raise rb.ConfigError(
+            f"{path} is neither a file nor a Minari dataset on this machine, nor a folder with "
+            f'.npz, HDF5 or Parquet files. ("minari download ID" fetches a Minari dataset.)'
+        )
+    folder = path if is_folder else path.parent
+    with reading(folder / names[0]) as container:
+        spec = described_spec(container)
+    if spec is None:
+        return StepsImport(file_dataset(folder, names, layout, is_folder), options)
+    if len(names) > 1 or layout is not None:
+        raise rb.ConfigError(
+            f"{folder / names[0]} was exported by raybuffer. Import it by itself, without layout."
+        )
+    return ExportImport(folder / names[0], spec, options)
 
 
-def _read(name: str, source: Source) -> Iterator[tuple[Arrays, np.ndarray]]:
-    """The pieces in the shapes that a `StepWriter` of one stream takes."""
-    written = 0
+def _new_buffer(spec: Any, opened: Import, rows: int) -> rb.Buffer | rb.Handle:
+    return open_buffer(spec, opened.spec(rows) if spec is None else rb.Spec(1, opened.schema))
+
+
+def _read(name: str, opened: Import, with_fields: bool, is_stored: bool = False) -> Iterator[Piece]:
+    pieces, count = opened.pieces(with_fields), 0
     while True:
-        with _blaming(name, written):
-            piece = next(source.pieces, None)
-            if piece is None and written != source.rows:
-                raise BadDataset(f"it says that it has {source.rows:,} steps, but does not")
+        with _blaming(name, count * is_stored):
+            piece = next(pieces, None)
+            if piece is None and opened.rows not in (None, count):
+                raise BadDataset(f"it says that it has {opened.rows:,} steps, but does not")
         if piece is None:
             return
-        rows, trajectory = piece
-        count = len(rows[("reward",)])
-        yield {key: array[:, None] for key, array in rows.items()}, np.full((count, 1), trajectory)
-        written += count
+        yield piece
+        count += len(piece.streams)
+
+
+def _fitting(
+    name: str, pieces: Iterator[Piece], opened: Import, target: rb.Buffer | rb.Handle
+) -> Iterator[Piece]:
+    """Refuses rows that the buffer would refuse."""
+    rehearsal = Rehearsal(target.spec, opened.schema)
+    for piece in pieces:
+        try:
+            rehearsal.store(piece.fields)
+        except rb.SchemaError as error:
+            raise rb.SchemaError(f"{name}: {error}") from None
+        yield piece
 
 
 @contextmanager

@@ -1,21 +1,20 @@
 """Minari datasets, in any of its storage formats. Nothing is downloaded."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from raybuffer.core.field import Name, label, under
+from raybuffer.core.field import Key
 from raybuffer.integrations._common import needs_extra
-from raybuffer.integrations._steps import Arrays, leaves
-from raybuffer.integrations.offline._source import (
-    BadDataset,
-    Source,
-    as_flags,
-    as_rewards,
-    renamed,
-)
+from raybuffer.integrations._steps import leaves
+from raybuffer.integrations.offline._layouts import LAYOUTS
+from raybuffer.integrations.offline._source import BadDataset, Column, objects
+from raybuffer.integrations.offline._tables import Dataset, Table
+
+_ARRAYS = ("observations", "actions", "rewards", "terminations", "truncations", "infos")
 
 
 def minari_directory(path: Path) -> Path | None:
@@ -30,7 +29,7 @@ def installed_directory(dataset_id: str) -> Path | None:
     return minari_directory(get_dataset_path(dataset_id))
 
 
-def minari_source(dataset: Any, extras: tuple[Name, ...]) -> Source:
+def minari_dataset(dataset: Any) -> Dataset:
     """`dataset` is a `MinariDataset`, or its `data` directory."""
     with needs_extra("offline"):
         import minari
@@ -45,30 +44,29 @@ def minari_source(dataset: Any, extras: tuple[Name, ...]) -> Source:
                     f"environment, pass what minari.load_dataset returns"
                 )
             dataset = minari.MinariDataset(dataset)
-    return Source(dataset.total_steps, _episodes(dataset, extras))
+
+    def tables() -> Generator[Table, None, None]:
+        for episode in dataset.iterate_episodes():
+            yield Table(f"episode {episode.id}", partial(_column, _arrays(episode)))
+
+    keys = next((list(_arrays(episode)) for episode in dataset.iterate_episodes()), [])
+    return Dataset(LAYOUTS["minari"], keys, tables, rows=dataset.total_steps)
 
 
-def _episodes(dataset: Any, extras: tuple[Name, ...]) -> Iterator[tuple[Arrays, int]]:
-    for number, episode in enumerate(dataset.iterate_episodes()):
-        steps = len(episode.rewards)
-        rows: Arrays = {}
-        for key, values in leaves(episode.observations, ("obs",)).items():
-            seen = np.asarray(values)
-            rows |= {key: seen[:-1], renamed(key, "next_obs"): seen[1:]}
-        rows |= {key: np.asarray(a) for key, a in leaves(episode.actions, ("action",)).items()}
-        rows[("reward",)] = as_rewards("rewards", episode.rewards)
-        rows[("terminated",)] = as_flags("terminations", episode.terminations)
-        rows[("truncated",)] = as_flags("truncations", episode.truncations)
-        infos = leaves(episode.infos or {}, ("infos",))
-        for name in extras:
-            if not (keys := under(name, infos)):
-                raise BadDataset(f'extras names "{label(name)}", which episode {episode.id} lacks')
-            rows |= {key: np.asarray(infos[key])[:steps] for key in keys}
-        for key, array in rows.items():
-            if len(array) != steps:
-                raise BadDataset(
-                    f'episode {episode.id} has {steps:,} rewards, but gives "{label(key)}" for '
-                    f"{len(array):,} steps"
-                )
-        if steps:
-            yield rows, number
+def _arrays(episode: Any) -> dict[Key, Any]:
+    groups = {name: getattr(episode, name) for name in _ARRAYS}
+    return leaves({name: group for name, group in groups.items() if group is not None})
+
+
+def _column(arrays: dict[Key, Any], key: Key) -> Column | None:
+    if (values := arrays.get(key)) is None:
+        return None
+    is_text = isinstance(values, list) and values and isinstance(values[0], str | bytes)
+    array = objects(values) if is_text else np.asarray(values)
+    if array.dtype.metadata:  # as h5py read it
+        from raybuffer.integrations.offline._hdf5 import decoded
+
+        array = decoded(array)
+    if key[0] == "infos" and array.shape[:1] == (len(arrays[("rewards",)]) + 1,):
+        array = array[1:]  # the first is the reset's
+    return array.astype(object) if array.dtype.kind in "US" else array
