@@ -195,6 +195,7 @@ def test_two_columns_of_one_name_are_refused():
 GAPS = {
     "none": [1.0, None],
     "NA": [1.0, pd.NA],
+    "no vector": [np.ones(2), None],
     "nullable ints": pd.Series([1, None], dtype="Int64"),
     "nullable floats": pd.array([1.0, None], dtype="Float64"),
     "nullable flags": pd.Series([True, None], dtype="boolean"),
@@ -219,6 +220,27 @@ def test_a_missing_value_is_refused(column):
     with pytest.raises(rb.SchemaError, match=r'field "x(/a)?": a value is missing'):
         buffer.store({"x": column})
     assert buffer.spec.schema is None
+
+
+@pytest.mark.parametrize(
+    ("column", "cause"),
+    [
+        (pa.array([[1, None]], pa.list_view(pa.int64())), "Cast it to a list"),
+        (pa.array([{"a": 1}], pa.map_(pa.string(), pa.int64())), "Cast it to a list"),
+        (pd.Series(pd.to_datetime(["2020-01-01"])), "expected numbers, but got datetime64"),
+        ([1, "a"], "expected numbers, but got 'a'"),
+    ],
+)
+def test_a_column_that_cannot_be_stored_is_told_why(column, cause):
+    with pytest.raises(rb.SchemaError, match=cause):
+        stored({"x": column})
+
+
+def test_lists_that_nest_without_end_are_refused_at_once():
+    values = []
+    values += [values, values]
+    with pytest.raises(rb.SchemaError, match="nest deeper"):
+        stored({"x": values})
 
 
 def test_a_missing_priority_or_flag_is_refused():

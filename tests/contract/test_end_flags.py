@@ -100,6 +100,11 @@ def test_there_is_no_warning_where_no_end_is_missed(spec, recwarn):
     assert not recwarn.list
 
 
+def test_a_flag_that_is_nan_is_warned_of():
+    with pytest.warns(UserWarning, match="done flag of a row is NaN"):
+        rb.Buffer(rb.Spec(16, view=RETURNS)).store(REWARDS | {"done": np.where(ENDS, np.nan, 0)})
+
+
 @held_by(*BOTH)
 def test_a_writers_first_step_is_warned_of(make):
     with make(view=RETURNS).writer() as writer, pytest.warns(UserWarning, match='"dones"'):

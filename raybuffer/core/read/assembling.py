@@ -14,7 +14,7 @@ from raybuffer.core.read.parts import Part
 from raybuffer.core.read.requests import Delivery
 from raybuffer.core.read.varying import owned, padded, text_values, varying_values
 from raybuffer.core.rows.compression import EXPANDER, damaged
-from raybuffer.core.rows.copying import IN_ORDER, gather_inline, gather_parts, interleave
+from raybuffer.core.rows.copying import IN_ORDER, gather_inline, gather_parts, transpose_each
 from raybuffer.core.rows.layout import Column, Layout
 from raybuffer.core.spec import View
 from raybuffer.core.tensors import as_tensor, moved
@@ -49,7 +49,7 @@ class Assembler:
             )
             for c, at in starts.items()
         ]
-        self._stacks = [(starts[c], c.nbytes, c.parts, c.run) for c in fixed if c.run]
+        self._stacks = [column for column in fixed if column.run]
         self._bfloats = [column.key for column in fixed if is_bfloat16(column.dtype)]
         self._passes: list[Any] = [
             (from_last, *_kernel_tables(group, starts))
@@ -95,8 +95,9 @@ class Assembler:
                     source.refs, source.blobs, rows, places, outside, out, EXPANDER
                 ):
                     raise damaged()
-        for start, nbytes, frames, run in self._stacks:
-            interleave(out[start : start + self._shape.numel() * nbytes], nbytes, frames, run)
+        for column in self._stacks:
+            stacks = out[self._starts[column] :][: self._shape.numel() * column.nbytes]
+            transpose_each(stacks, column.parts, column.pixels, column.run)
         fields = {
             key: _from_numpy(np.ndarray(shape, dtype, out, at))
             for key, shape, dtype, at in self._outputs

@@ -1,5 +1,6 @@
 """Turning what users pass into NumPy arrays, without changing a value by surprise."""
 
+import numbers
 import sys
 import warnings
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from raybuffer.core.errors import SchemaError
 from raybuffer.core.field import Key, dtype_named, is_bfloat16, is_float, label
 from raybuffer.core.rows.tables import Unusable, column_values, is_missing, is_non_tensor, missing
 
+_DEEPEST = 32
 _PLAIN = (list, tuple, float, int, str, bytes, np.generic)
 _largest = np.maximum.reduce
 _INT64 = np.dtype(np.int64)
@@ -56,9 +58,8 @@ def to_array(value: Any) -> np.ndarray:
     if array.dtype.kind not in "biufc" and not is_bfloat16(array.dtype):
         if array.dtype.kind == "O" and any(map(is_missing, array.flat)):
             raise missing()
-        odd = (
-            item for item in array.ravel().tolist() if not isinstance(item, np.number | int | float)
-        )
+        items = np.array(_for_numpy(value, 0), object).flat  # as given, not made alike
+        odd = (item for item in items if not isinstance(item, numbers.Number))
         found = array.dtype if array.dtype.kind in "mMV" else shown(next(odd, value))
         raise ValueError(f"expected numbers, but got {found}")
     return array
@@ -75,8 +76,11 @@ def _for_numpy(value: Any, depth: int) -> Any:
         value = column_values(value)
     if type(value) is np.ndarray and value.dtype.kind == "O":
         value = value.tolist()
-    is_nested = isinstance(value, list | tuple) and value and not np.isscalar(value[0])
-    if is_nested and depth < 32:
+    if depth > _DEEPEST:
+        raise Unusable(f"its lists nest deeper than the limit of {_DEEPEST}")
+    if is_missing(value):
+        raise missing()
+    if isinstance(value, list | tuple) and value and not np.isscalar(value[0]):
         return [_for_numpy(item, depth + 1) for item in value]
     return value
 

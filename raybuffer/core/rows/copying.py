@@ -90,24 +90,38 @@ def gather_parts(
 
 
 @kernel
-def interleave(values: np.ndarray, nbytes: int, frames: int, run: int) -> None:
-    """Moves the stack to the last axis, in each value of `nbytes`. See `Column.run`."""
-    size = nbytes // frames
-    planes = np.empty(nbytes, np.uint8)
-    for start in range(0, len(values), nbytes):
-        value = values[start : start + nbytes]
-        memcpy(address(planes), address(value), nbytes)
-        if frames == 4 and run == 1:  # the usual stack of grey frames, in a form that vectorises
-            a, b, c, d = planes, planes[size:], planes[2 * size :], planes[3 * size :]
-            for at in range(size):
-                value[4 * at], value[4 * at + 1] = a[at], b[at]
-                value[4 * at + 2], value[4 * at + 3] = c[at], d[at]
-            continue
-        for frame in range(frames):
-            for byte in range(run):
-                source, target = planes[frame * size + byte :], value[frame * run + byte :]
-                for at in range(size // run):
-                    target[np.uintp(at * frames * run)] = source[np.uintp(at * run)]
+def transpose_each(values: np.ndarray, height: int, width: int, run: int) -> None:
+    """Transposes, in place, matrices that lie end to end and whose entries have `run` bytes."""
+    old = np.empty(height * width * run, np.uint8)
+    source = address(old)
+    for start in range(0, len(values), len(old)):
+        new = values[start:]
+        target = address(new)
+        memcpy(source, target, len(old))
+        # Four grey frames are the usual stack, and these two loops vectorise.
+        if run == 1 and height == 4:
+            a, b, c, d = old, old[width:], old[2 * width :], old[3 * width :]
+            for at in range(width):
+                new[4 * at], new[4 * at + 1] = a[at], b[at]
+                new[4 * at + 2], new[4 * at + 3] = c[at], d[at]
+        elif run == 1 and width == 4:
+            a, b, c, d = new, new[height:], new[2 * height :], new[3 * height :]
+            for at in range(height):
+                a[at], b[at] = old[4 * at], old[4 * at + 1]
+                c[at], d[at] = old[4 * at + 2], old[4 * at + 3]
+        elif run == 3:  # a constant size compiles to moves
+            _transpose(target, source, height, width, 3)
+        elif run == 1:
+            _transpose(target, source, height, width, 1)
+        else:
+            _transpose(target, source, height, width, run)
+
+
+@kernel
+def _transpose(target: int, source: int, height: int, width: int, run: int) -> None:
+    for row in range(height):
+        for at in range(width):
+            memcpy(target + (at * height + row) * run, source + (row * width + at) * run, run)
 
 
 @kernel

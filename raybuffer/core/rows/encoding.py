@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from raybuffer.core.checks import warn
 from raybuffer.core.native import kernel
 from raybuffer.core.rows.chunk import (
     ENDED,
@@ -19,8 +20,8 @@ from raybuffer.core.rows.chunk import (
 )
 from raybuffer.core.rows.compression import compress
 from raybuffer.core.rows.converting import to_array
-from raybuffer.core.rows.copying import same_bytes
-from raybuffer.core.rows.layout import Column, Layout
+from raybuffer.core.rows.copying import same_bytes, transpose_each
+from raybuffer.core.rows.layout import Layout
 
 
 def encode(
@@ -48,7 +49,7 @@ def encode(
 def end_flags(layout: Layout, values: dict[Any, Any], rows: int) -> np.ndarray:
     flags = np.zeros(rows, np.uint8)
     true = {role: to_array(values[column]).reshape(rows) for role, column in layout.roles.items()}
-    true = {role: marks.astype(bool) for role, marks in true.items() if np.count_nonzero(marks)}
+    true = {role: _as_flags(role, marks) for role, marks in true.items() if np.count_nonzero(marks)}
     for marks in true.values():
         flags[marks] = ENDED
     if "terminated" in true:
@@ -56,6 +57,12 @@ def end_flags(layout: Layout, values: dict[Any, Any], rows: int) -> np.ndarray:
     elif "done" in true and "terminated" not in layout.roles:
         flags[true["done"] & ~true.get("truncated", np.False_)] |= TERMINATED
     return flags
+
+
+def _as_flags(role: str, marks: np.ndarray) -> np.ndarray:
+    if marks.dtype.kind == "f" and np.isnan(marks).any():
+        warn(f"The {role} flag of a row is NaN, which counts as true. Give it 0 or 1.")
+    return marks.astype(bool)
 
 
 def _parts(
@@ -80,23 +87,20 @@ def _parts(
             size = column.nbytes // column.parts
             own[..., 0] = total + size * np.arange(rows * column.parts).reshape(rows, column.parts)
             own[..., 1] = size
-            placed.append((total, _frames_first(column, values[column])))
+            placed.append((total, values[column]))
             total += aligned(rows * column.nbytes)
     blobs = (np.zeros if travels else np.empty)(total, np.uint8)
     for start, array in placed:
         np.ndarray(array.shape, array.dtype, blobs, start)[...] = array
+    for column in layout.outside:
+        if column.run and rows:
+            stacks = blobs[refs[0, column.start, 0] :][: rows * column.nbytes]
+            transpose_each(stacks, column.pixels, column.parts, column.run)
     if layout.shares_parts:
         _share(refs, blobs, layout.twins, lanes, streams)
     if any(column.compressed for column in layout.outside):
         return _compress(layout, refs, blobs)
     return compact(refs, blobs) if layout.shares_parts and travels else (refs, blobs)
-
-
-def _frames_first(column: Column, values: np.ndarray) -> np.ndarray:
-    if not column.run:
-        return values
-    channels = column.shape[-1] // column.parts
-    return np.moveaxis(values.reshape(*values.shape[:-1], column.parts, channels), -2, 1)
 
 
 @kernel

@@ -51,6 +51,11 @@ class Column:
     run: int  # if the parts are interleaved, as on the last axis, the bytes of one part at a time
 
     @property
+    def pixels(self) -> int:
+        """How many runs one of its interleaved parts has."""
+        return self.nbytes // (self.parts * self.run)
+
+    @property
     def references(self) -> slice:
         return slice(self.start, self.start + self.parts + len(self.axes))
 

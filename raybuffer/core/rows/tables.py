@@ -111,10 +111,19 @@ def _from_arrow(array: Any) -> np.ndarray:
         if hasattr(array, "to_numpy_ndarray"):
             return array.to_numpy_ndarray() if len(array) else values
         return values if shape is None else array.to_numpy(zero_copy_only=False)
-    if not isinstance(array, arrow.ListArray | arrow.LargeListArray | arrow.FixedSizeListArray):
-        return array.to_numpy(zero_copy_only=False)
+    if type(array) in (arrow.ListArray, arrow.LargeListArray, arrow.FixedSizeListArray):
+        return _from_lists(array)
+    if isinstance(array, arrow.StructArray):
+        for part in array.flatten():
+            _from_arrow(part)  # for its nulls
+    elif array.type.num_fields:
+        raise Unusable(f"its Arrow type is {array.type}. Cast it to a list or a struct")
+    return array.to_numpy(zero_copy_only=False)
+
+
+def _from_lists(array: Any) -> np.ndarray:
     values = _from_arrow(array.flatten())
-    if isinstance(array, arrow.FixedSizeListArray):
+    if hasattr(array.type, "list_size"):
         return values.reshape(len(array), array.type.list_size, *values.shape[1:])
     sizes = np.diff(array.offsets.to_numpy())
     if (sizes == sizes[:1]).all():
