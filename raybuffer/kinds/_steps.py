@@ -4,8 +4,10 @@ import dataclasses
 import math
 from typing import Any
 
+import numpy as np
+
 from raybuffer.core.field import MAX_DEPTH, Key, Schema, flatten, nest
-from raybuffer.core.rows.converting import field_array, is_group, is_tensor
+from raybuffer.core.rows.converting import field_array, is_group, is_tensor, unwrapped
 
 Step = Any  # a dict or a TensorDict of one row's fields
 Shapes = dict[str, Any] | None  # a schema with each Field's shape in its place
@@ -50,14 +52,25 @@ def fit(step: Step, shapes: Shapes, prefix: Key = ()) -> Step:
 
 def _reshaped(key: Key, value: Any, shape: tuple[int, ...]) -> Any:
     if not shape:  # the common cases first, for a Python number is the quickest to store
-        if type(value) in (float, int, bool):
+        if type(value) in (float, int, bool, str, bytes):
             return value
         if is_tensor(value) and value.numel() == 1:
             return value.item()
+        if (text := _one_text(key, value)) is not None:
+            return text
     array = field_array(key, value)
     differs_by_axis = array.shape == (1, *shape) or (1, *array.shape) == shape
     is_single = array.size == 1 and shape in ((), (1,))
     return array.reshape(shape) if differs_by_axis or is_single else array
+
+
+def _one_text(key: Key, value: Any) -> str | bytes | None:
+    value = unwrapped(key, value)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OUST":
+        value = value.tolist()
+    if isinstance(value, list | tuple) and len(value) == 1:
+        value = value[0]
+    return value if isinstance(value, str | bytes) else None
 
 
 def as_rows(step: Step) -> Step:
@@ -71,4 +84,5 @@ def _with_leading_axis(value: Any, key: Key) -> Any:
     if is_group(value) and len(key) < MAX_DEPTH:
         return {name: _with_leading_axis(part, (*key, name)) for name, part in value.items()}
     # A Python number stays one, for its dtype is the buffer's to choose.
-    return value[None] if getattr(value, "ndim", None) is not None else [value]
+    has_axes = getattr(value, "ndim", None) is not None and not isinstance(value, str | bytes)
+    return value[None] if has_axes else [value]

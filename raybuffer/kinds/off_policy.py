@@ -9,7 +9,7 @@ import numpy as np
 from raybuffer.core import checks
 from raybuffer.core.batch import Batch
 from raybuffer.core.errors import ConfigError
-from raybuffer.core.field import Field, flatten, nest
+from raybuffer.core.field import Field, flatten, is_text, label, nest
 from raybuffer.core.rows.converting import cast, field_array
 from raybuffer.core.rows.inferring import schema_of
 from raybuffer.core.spec import Spec
@@ -104,12 +104,7 @@ class OffPolicyBuffer(Kind):
         spec = self._settled()._current_spec()
         if name in spec.schema:
             raise ConfigError(f'There already is a field "{name}".')
-        field = Field(shape, dtype)
-        if self._env_axis and None in field.shape:
-            raise ConfigError(
-                f'field "{name}" cannot vary in size: a step stacks the environments.'
-            )
-        added = self._for_each_env({name: field})
+        added = self._for_each_env({name: Field(shape, dtype)})
         spec = dataclasses.replace(spec, schema={**spec.schema, **added})
         if self.buffer._written():
             raise ConfigError(
@@ -119,12 +114,15 @@ class OffPolicyBuffer(Kind):
         self._shapes = self._writer = None
 
     def _for_each_env(self, schema: dict[str, Any]) -> dict[str, Any]:
-        return nest(
-            {
-                key: dataclasses.replace(field, shape=(*self._env_axis, *field.shape))
-                for key, field in flatten(schema).items()
-            }
-        )
+        fields = flatten(schema)
+        for key, field in fields.items():
+            if self._env_axis and (None in field.shape or is_text(field.dtype)):
+                raise ConfigError(
+                    f'field "{label(key)}" cannot vary in size or be text: a step stacks the '
+                    f"environments. Pad it or encode it as numbers, or use OffPolicyBuffer."
+                )
+            fields[key] = dataclasses.replace(field, shape=(*self._env_axis, *field.shape))
+        return nest(fields)
 
     def _penalized(self, step: Step) -> Step:
         """A step with a missing or misshapen reward or cost is left for the buffer to refuse."""
@@ -143,4 +141,10 @@ def _schema_of_space(name: str, space: Any) -> Any:
     if not (hasattr(space, "sample") and hasattr(space, "contains")):
         raise ConfigError(f"{name}_space must be a Gymnasium space, not {checks.shown(space)}.")
     is_box = hasattr(space, "low")
-    return Field(space.shape, "float32") if is_box else schema_of({name: space})[name]
+    schema = Field(space.shape, "float32") if is_box else schema_of({name: space})[name]
+    if any(None in field.shape for field in flatten({name: schema}).values()):
+        raise ConfigError(
+            f"{name}_space has a Sequence, which this kind does not store. Pad it to a Box, or "
+            f"use a Buffer with gymnasium.record."
+        )
+    return schema

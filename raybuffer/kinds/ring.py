@@ -7,7 +7,10 @@ from raybuffer.core import checks
 from raybuffer.core.batch import Batch
 from raybuffer.core.errors import SchemaError
 from raybuffer.core.field import MAX_DEPTH
+from raybuffer.core.rows.checking import many_values
 from raybuffer.core.rows.converting import is_group
+from raybuffer.core.rows.inferring import infer_schema
+from raybuffer.core.rows.layout import layout_of
 from raybuffer.core.spec import Spec
 from raybuffer.kinds._kind import Device, Kind, Storage
 
@@ -24,7 +27,7 @@ class RingBuffer(Kind):
 
     def store(self, data_dict: Mapping[str, Any]) -> Any:
         """Appends a batch of rows, overwriting the oldest."""
-        if (count := _count_rows(data_dict)) > self._capacity:
+        if (count := self._count_rows(data_dict)) > self._capacity:
             raise SchemaError(
                 f"{count:,} rows are more than the buffer_size of {self._capacity:,}. "
                 f"Nothing was stored."
@@ -42,13 +45,16 @@ class RingBuffer(Kind):
     def get_buffer_size(self) -> int:
         return self._capacity
 
-
-def _count_rows(rows: Any) -> int:
-    """The first field's length, or 0 for input that the buffer will refuse in better words."""
-    for _ in range(MAX_DEPTH):
-        if shape := getattr(rows, "shape", None):
-            return shape[0]
-        if not is_group(rows):
-            break
-        rows = next(iter(rows.values()), ())
-    return len(rows) if isinstance(rows, list | tuple) else 0
+    def _count_rows(self, rows: Any) -> int:
+        """The first field's length, or 0 for input that the buffer will refuse in better words."""
+        first = rows
+        for _ in range(MAX_DEPTH):
+            if shape := getattr(first, "shape", None):
+                return shape[0]
+            if not is_group(first):
+                break
+            first = next(iter(first.values()), ())
+        if isinstance(first, tuple) and first:  # of rows, or of parts: only the schema says which
+            layout = layout_of(self.buffer.spec.schema or infer_schema(rows, 1))
+            return many_values(layout, rows, 1)[0][0]
+        return len(first) if isinstance(first, list) else 0

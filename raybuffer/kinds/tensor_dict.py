@@ -15,6 +15,7 @@ from raybuffer.core.batch import Batch
 from raybuffer.core.errors import CheckpointError, ConfigError, EmptySlot, SchemaError
 from raybuffer.core.spec import Disk, Rows, Spec, Uniform
 from raybuffer.kinds._kind import Device, Kind, Storage, to_device
+from raybuffer.kinds._tensordict_rows import as_fields, as_tensordict, with_notes
 
 
 class UnsupportedDevice(ConfigError, NotImplementedError):
@@ -79,6 +80,7 @@ class TensorDictBuffer(Kind):
                 f"add takes one step, but this has batch_size {list(batch_size)}: use add_batch. "
                 f"Nothing was stored."
             )
+        experience = as_fields(experience, self.buffer)
         if self._shapes is None or (self._served and not _has_shapes(experience, self._shapes)):
             self._refresh_shapes()  # any copy may have reset the fields
         return self._retrying(self._add, experience)
@@ -89,7 +91,7 @@ class TensorDictBuffer(Kind):
             raise SchemaError(
                 "add_batch takes a batch, but this has batch_size []: use add. Nothing was stored."
             )
-        return self._retrying(self._append, batch)
+        return self._retrying(self._append, as_fields(batch, self.buffer))
 
     def sample_batch(self, batch_size: int) -> Any:
         """Uniform with replacement. `index` holds the slots, or with several shards the ids."""
@@ -110,6 +112,8 @@ class TensorDictBuffer(Kind):
         self._need_slots("Sampling by index")
         if isinstance(indices, range):
             indices = self._slots_in(indices)
+        if fields is not None:
+            fields = with_notes(fields, self._settled())
         return self._in_slots(indices, fields)
 
     def sample_all(self) -> Any:
@@ -170,7 +174,7 @@ class TensorDictBuffer(Kind):
         return self._given(result)
 
     def _in_slots(self, slots: Any, fields: Any) -> Any:
-        rows = self._settled()._get_slots(slots, fields, device=self.device, finish=_data)
+        rows = self._settled()._get_slots(slots, fields, device=self.device, finish=as_tensordict)
         return self._given(rows)
 
     def _retrying(self, write: Callable[[Any], Any], rows: Any) -> Any:
@@ -189,7 +193,9 @@ class TensorDictBuffer(Kind):
         batch_size = checks.whole("batch_size", batch_size)
         n_epochs = checks.whole("n_epochs", n_epochs, 0)
         if self._shards > 1 and n_epochs:
-            epochs = self._settled()._epochs(batch_size, n_epochs, device=self.device, finish=_data)
+            epochs = self._settled()._epochs(
+                batch_size, n_epochs, device=self.device, finish=as_tensordict
+            )
             return len(epochs), self._each(epochs)
         size = len(self)
         starts = range(0, size, batch_size)
@@ -223,14 +229,10 @@ def _has_shapes(step: Any, shapes: Any) -> bool:
     return all(name in shapes and _has_shapes(part, shapes[name]) for name, part in step.items())
 
 
-def _data(batch: Batch) -> TensorDict:
-    return batch.data
-
-
 def _with_slots(batch: Batch) -> TensorDict:
     assert batch._slots is not None
-    return batch.data.set("index", batch._slots)
+    return as_tensordict(batch, batch._placed(batch._slots.numpy()))
 
 
 def _with_ids(batch: Batch) -> TensorDict:
-    return batch.data.set("index", batch.ids)
+    return as_tensordict(batch, batch.ids)

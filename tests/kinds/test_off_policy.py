@@ -176,7 +176,7 @@ def test_an_empty_buffer_cannot_be_sampled(way):
     ("arguments", "message"),
     [
         ((OBS, ACT, 4, 4), "exceed batch_size"),
-        ((spaces.Text(5), ACT, 8, 4), "Text"),
+        ((spaces.Graph(ACT, None), ACT, 8, 4), "Graph"),
         ((OBS, spaces.Dict(a=spaces.Sequence(ACT)), 8, 4), "Sequence"),
         ((OBS, (3,), 8, 4), "act_space"),
         ((OBS, ACT, 8, 4, 0.5), "penalty_coefficient by keyword"),
