@@ -155,3 +155,10 @@ def test_a_first_write_that_lacks_a_summed_field_is_refused(make):
         buffer.store({"obs": [0, 1, 2], "next_obs": [1, 2, 3]})
     buffer.store(steps(range(3)))
     assert len(buffer) == 3
+
+
+def test_a_field_may_be_summed_inside_a_group_that_comes_from_the_last_step(make):
+    buffer = make(view=rb.NStep(2, 1.0, sums=("next_obs/reward",)))
+    buffer.store({"next_obs": {"at": [1, 2], "reward": [10.0, 1.0]}, "done": [False, True]})
+    (batch,) = buffer.epoch_batches(2)
+    assert (batch["next_obs/at"].tolist(), batch["next_obs/reward"].tolist()) == ([2, 2], [11, 1])

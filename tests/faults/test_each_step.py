@@ -156,6 +156,8 @@ def check_floor(ring, evicted, where):
 @pytest.fixture
 def start(monkeypatch):
     """Starts a shard, on an image of another's memory if one is given."""
+    # Shards are compared with each other, and the histories name rows by number.
+    monkeypatch.setattr("raybuffer.core.ring.ring.first_id", lambda shard: 0)
 
     def start(spec, image=None, host=None):
         host = host or Host(image)

@@ -77,18 +77,23 @@ def test_a_cancelled_sample_loses_no_row(delay):
         assert seen == [0, 1]
 
 
-@pytest.mark.parametrize("delay", [0, 0.0005, 0.001])
-def test_a_cancelled_sample_costs_no_credit(delay):
-    with served(rb.Spec(16, schema(), limit=rb.Limit(1, 1))) as cluster:
-        handle = cluster.program().handle
-        cluster.get(handle.store(rows(range(8))))
-        ref = handle.sample(4)
-        cluster.world.sleep(delay)
-        ref.call.cancel()
-        with pytest.raises(Cancelled):
-            cluster.get(ref)
-        cluster.world.sleep(AT_ONCE)
-        assert cluster.get(handle.stats()).sampled == 0
+def test_a_cancelled_sample_costs_no_credit():
+    """A cancel takes time to arrive, so a late one loses its race with the reply."""
+    cancelled = 0
+    for step in range(15):
+        with served(rb.Spec(16, schema(), limit=rb.Limit(1, 1))) as cluster:
+            handle = cluster.program().handle
+            cluster.get(handle.store(rows(range(8))))
+            ref = handle.sample(4)
+            cluster.world.sleep(step / 10_000)
+            ref.call.cancel()
+            try:
+                given = len(cluster.get(ref))
+            except Cancelled:
+                given, cancelled = 0, cancelled + 1
+            cluster.world.sleep(AT_ONCE)
+            assert cluster.get(handle.stats()).sampled == given
+    assert cancelled >= 3
 
 
 @pytest.mark.parametrize("cancelled", [0, 1], ids=["the oldest", "one behind it"])

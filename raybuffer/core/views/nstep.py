@@ -53,9 +53,12 @@ class NStep(Consecutive):
                         f'NStep {argument} names "{label(name)}", but the fields are '
                         f"{layout.names}. Pass {argument}=(...) to NStep."
                     )
-        lasts = layout.select(self.lasts)
+        # A field that sums names by itself is taken out of a group in lasts.
+        lasts, named = layout.select(self.lasts), set(map(label, self.sums))
+        named -= set(map(label, self.lasts))
         for column in layout.select(self.sums):
-            if not column.is_inline or column.dtype.kind == "c" or column in lasts:
+            is_last = column in lasts and label(column.key) not in named
+            if not column.is_inline or column.dtype.kind == "c" or is_last:
                 raise ConfigError(
                     f'NStep cannot sum field "{label(column.key)}": it must be real, of fixed '
                     f"size, not in lasts, and without compress, next_of or frames."
