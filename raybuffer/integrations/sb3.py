@@ -31,7 +31,7 @@ with needs_extra("sb3"):
 
 __all__ = ["ReplayBuffer"]
 
-_UNSAVED = ("_steps", "_is_compared")
+_UNSAVED = ("_steps", "_discrete", "_is_compared")
 
 
 class ReplayBuffer(buffers.ReplayBuffer):
@@ -127,11 +127,13 @@ class ReplayBuffer(buffers.ReplayBuffer):
         if not self.handle_timeout_termination:
             dones = dones | batch["truncated"].bool()
             discounts = None if discounts is None else discounts * ~dones
-        actions = self._array(batch, ("action",)).reshape(len(batch), self.action_dim)
+        actions = self._array(batch, ("action",)).reshape(-1, self.action_dim)
+        if actions.dtype.char == "d":  # the library narrows float64, and no other dtype
+            actions = actions.astype(np.float32)
         is_dict = isinstance(self.obs_shape, dict)
         return (DictReplayBufferSamples if is_dict else ReplayBufferSamples)(
             self._observations(batch, "obs", env),
-            self._tensor(actions.astype(self._maybe_cast_dtype(actions.dtype), copy=False)),
+            self._tensor(actions),
             self._observations(batch, "next_obs", env),
             self._column(dones),
             self._column(self._rewards(batch, env)),
@@ -172,6 +174,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def _steps(self) -> StepWriter:
         return StepWriter(self.buffer, self.n_envs, self._timeout)
 
+    @cached_property
+    def _discrete(self) -> list[Key]:
+        """The parts of an observation to which the library gives an axis of size 1."""
+        parts = leaves(self.observation_space).items()
+        return [path for path, space in parts if isinstance(space, spaces.Discrete)]
+
     def _regroup(self, n_envs: int) -> None:
         """Goes on with another number of environments, whose trajectories start now."""
         steps = StepWriter(self.buffer, n_envs, self._timeout)
@@ -209,22 +217,19 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def _array(self, batch: rb.Batch, key: Key) -> np.ndarray:
         """A field in the dtype of its space, whatever a given buffer stores."""
-        stored = batch[key[0] if len(key) == 1 else key]
-        return cast(key, field_array(key, stored), self._fields[key].dtype)
+        stored, dtype = batch._fields[key], self._fields[key].dtype
+        array = to_array(stored) if stored.dtype is torch.bfloat16 else stored.numpy()
+        return cast(key, array, dtype)
 
     def _observations(self, batch: rb.Batch, name: str, env: VecNormalize | None) -> Any:
-        def read(key: Key, space: Any) -> Any:
-            if isinstance(space, spaces.Dict):
-                return {part: read((*key, part), space[part]) for part in space}
-            array = self._array(batch, key)
-            return array[:, None] if isinstance(space, spaces.Discrete) else array
-
-        def tensors(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {part: tensors(each) for part, each in value.items()}
-            return self._tensor(value)
-
-        return tensors(self._normalize_obs(read((name,), self.observation_space), env))
+        arrays = {key[1:]: self._array(batch, key) for key in self._fields if key[0] == name}
+        for path in self._discrete:
+            arrays[path] = arrays[path][:, None]
+        if () in arrays:
+            return self._tensor(self._normalize_obs(arrays[()], env))
+        if env is not None:
+            arrays = leaves(self._normalize_obs(nest(arrays), env))
+        return nest({path: self._tensor(array) for path, array in arrays.items()})
 
     def _rewards(self, batch: rb.Batch, env: VecNormalize | None) -> torch.Tensor:
         if env is None:
@@ -237,7 +242,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return torch.from_numpy(rewards * room)
 
     def _tensor(self, array: Any) -> torch.Tensor:
-        return self.to_torch(array, copy=False)
+        return torch.from_numpy(array).to(self.device)
 
     def _column(self, values: torch.Tensor) -> torch.Tensor:
         return values.reshape(-1, 1).to(self.device, torch.float32)
