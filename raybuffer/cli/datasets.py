@@ -92,11 +92,12 @@ def export(source: str, file: str, quiet: bool, address: str | None) -> None:
     if not means_checkpoint(source):
         try:
             join(address)
-        except click.ClickException as error:
-            error.message = (
-                f'"{plain(source)}" is no checkpoint, so it is taken as a name. {error.message}'
-            )
+        except click.UsageError:
             raise
+        except click.ClickException as error:
+            raise click.ClickException(
+                f'"{plain(source)}" is no checkpoint, so it is taken as a name. {error.message}'
+            ) from None
     with _telling():
         rows = export_dataset(source, file, progress=not quiet)
     click.echo(f"Exported {counted(rows, 'row')} to {plain(file)}.")
@@ -115,7 +116,7 @@ def _telling() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", UserWarning)
-            warnings.showwarning = lambda text, *_, **__: click.echo(  # type: ignore[assignment]
+            warnings.showwarning = lambda text, *_, **__: click.echo(
                 f"Warning: {plain(text)}", err=True
             )
             yield

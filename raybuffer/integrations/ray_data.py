@@ -192,6 +192,8 @@ def _values(key: Key, column: pa.Array) -> np.ndarray:
     if getattr(column.type, "extension_name", None) == "ray.data.arrow_pickled_object":
         raise refusal(key, "the column holds Python objects. Use drop_columns first")
     try:
-        return column_values(column)
+        values = column_values(column)
     except Unusable as error:
         raise refusal(key, str(error)) from None
+    # An older Ray's type does not tell that it is a tensor's.
+    return column.to_numpy() if isinstance(column, ArrowVariableShapedTensorArray) else values

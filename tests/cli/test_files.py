@@ -111,8 +111,9 @@ def test_import_says_what_it_skipped_and_each_remedy_works(run, tmp_path):
     assert "--map continues=masks" in run(*command, status=1).stderr
     command += ["--map", "continues=masks"]
     said = run(*command).stderr
+    assert "--map reward=NAME" in said
     assert "Skipped: alive." in said and "Warning: The dataset has neither timeouts" in said
-    assert run(*command, "--skip", "alive", "--max-episode-steps", 9).stderr.strip() == ""
+    assert run(*command, "--map", "reward=alive", "--max-episode-steps", 9).stderr.strip() == ""
     assert "FIELD=NAME" in run(*command, "--map", "obs", status=2).stderr
 
 

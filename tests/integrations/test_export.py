@@ -4,13 +4,14 @@ import tracemalloc
 
 import h5py
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
 
 import raybuffer as rb
 from raybuffer.core.verbs import resolve
-from raybuffer.integrations.offline import _export, _flat, export_dataset
+from raybuffer.integrations.offline import _export, _flat, _parquet, export_dataset
 from tests.integrations.datasets import field, load
 
 SCHEMA = {
@@ -110,7 +111,8 @@ def test_interleaved_streams_give_the_same_samples(path, view, tmp_path):
     assert samples(twice, "reward") == sorted(2 * samples(buffer, "reward"))
 
 
-def test_a_served_buffer_s_shards_go_out_and_come_back_in(pooled, tmp_path):
+def test_a_served_buffer_s_shards_go_out_and_come_back_in(pooled, tmp_path, monkeypatch):
+    monkeypatch.setattr(_export, "PIECE_BYTES", 300)
     spec = rb.Spec(200, view=rb.Window(3), sampler=rb.Prioritized())
     served = interleaved(pooled(spec, shards=2))
     expected = samples(served, "x")
@@ -219,3 +221,21 @@ def test_compressed_rows_are_never_expanded_all_at_once(tmp_path, monkeypatch):
     finally:
         tracemalloc.stop()
     assert peak < images.nbytes / 4
+
+
+def test_a_wide_parquet_column_is_never_read_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(_flat, "PIECE_BYTES", 2**18)
+    monkeypatch.setattr(_parquet, "_BATCH_BYTES", 2**16)
+    images = np.zeros((160, 50_000), np.uint8)
+    buffer = rb.Buffer(rb.Spec(160))
+    buffer.store({"image": images})
+    export(buffer, tmp_path / "rows.parquet")
+    before, held, write = pa.total_allocated_bytes(), [], buffer._write
+
+    def write_and_weigh(*arguments, **options):
+        held.append(pa.total_allocated_bytes() - before)
+        return write(*arguments, **options)
+
+    monkeypatch.setattr(buffer, "_write", write_and_weigh)
+    load(tmp_path / "rows.parquet", buffer)
+    assert max(held) < 2 * images.nbytes  # Arrow takes many times a value's size to decode it

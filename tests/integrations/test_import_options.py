@@ -71,8 +71,10 @@ def test_what_only_looks_like_a_flag_is_warned_of(file, name):
         assert len(load(path, skip=[name])) == 7
 
 
-def test_offsets_named_like_a_flag_do_not_stop_an_import(tmp_path):
-    path = save(tmp_path / "d.npz", STEPS | FLAGS | {"episode_ends": [2, 5, 7]})
+def test_arrays_with_a_value_an_episode_do_not_stop_an_import(tmp_path):
+    path = save(
+        tmp_path / "d.npz", STEPS | FLAGS | {"episode_ends": [2, 5, 7], "episode_id": [0, 1, 2]}
+    )
     assert steps(load(path)) == WITHOUT_FINAL_OBS
 
 

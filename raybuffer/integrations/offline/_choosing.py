@@ -30,6 +30,7 @@ class Choice:
     fields: dict[Key, Key] = field(default_factory=dict)  # the array that fills each
     marks: dict[str, list[Key]] = field(default_factory=dict)  # the arrays that give each
     wants_next_obs: bool = True
+    lacks_rewards: bool = False
     skipped: list[Key] = field(default_factory=list)  # other than at the caller's wish
     doubtful: list[Key] = field(default_factory=list)  # skipped, though named like end flags
 
@@ -62,9 +63,12 @@ class _Chooser:
                 raise BadDataset(f'names gives "{array}" for {name}, which it lacks. {self._holds}')
             self._take(name, array)
         given = {self._parts(name)[0] for name in options.names}
-        for name in (*_FIELDS, "episode"):
+        for name in _FIELDS:
             if name not in given:
                 self._take_by_name(name)
+        numbers = [(name,) for name in NAMES["episode"] if (name,) in self._free]
+        if "episode" not in given and numbers and self._is_per_step(numbers[0]):
+            self._take("episode", label(numbers[0]))
         self._take_flags(given)
         if layout.obs_except is not None and not choice.under("obs"):
             for key in [k for k in self._free if not re.fullmatch(layout.obs_except, label(k))]:
@@ -84,6 +88,7 @@ class _Chooser:
         if not choice.fields:
             raise BadDataset("skip leaves it no field")
         choice.wants_next_obs = bool(choice.under("obs")) and "next_obs" not in options.skip
+        choice.lacks_rewards = not (choice.under("reward") or self._is_waived("reward"))
         choice.doubtful = [key for key in self._free if _looks_like_flag(key)]
         others = set(self._all) - set(self._keys) - self._unwanted
         choice.skipped += [key for key in self._all if key in self._free or key in others]
@@ -143,7 +148,7 @@ class _Chooser:
             # Those of the usual names follow other observations than the caller chose.
             if mapped and self._present(self._usual("obs")):
                 return
-        if len(found) > 1 and name != "episode":
+        if len(found) > 1:
             raise BadDataset(
                 f'both "{found[0]}" and "{found[1]}" could be the {name} field. Choose with '
                 f"{to_map(name, found[0])}"

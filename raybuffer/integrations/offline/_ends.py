@@ -134,6 +134,8 @@ class Rows:
                 f"Skipped: {listed(skipped, 100)}. extras (--extra) keeps an array that has a "
                 f"value for each step."
             )
+        if self._steps.choice.lacks_rewards:
+            yield f"Its rows have no reward. If an array holds it, pass {to_map('reward')}."
         if dropped := self._counts.dropped:
             yield (
                 f"Steps left out because their next observation is not known: {dropped:,}. To keep "

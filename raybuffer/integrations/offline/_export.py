@@ -36,7 +36,7 @@ _OBJECT_BYTES = 512  # what a value whose size varies takes beyond its own, as a
 
 class _Rows(NamedTuple):
     spec: rb.Spec
-    count: int
+    total: int
     chunks: Iterator[Chunk | None]  # None is a break that no trajectory runs across
 
 
@@ -56,15 +56,15 @@ def export_dataset(source: Any, file: str | os.PathLike[str], *, progress: bool 
         writing(draft, kind, notes) as append,
         progress_bar(progress) as bar,
     ):
-        task = bar.add_task("Exporting", total=rows.count)
+        task = bar.add_task("Exporting", total=rows.total)
         append(_arrays(rows.spec, None, np.empty(0, np.int64), kind))  # names, even with no rows
         for chunk, streams in _pieces(rows.chunks):
             append(_arrays(rows.spec, chunk, streams, kind))
             bar.advance(task, len(chunk))
             written += len(chunk)
-    if written < rows.count:
+    if written < rows.total:
         checks.warn(
-            f"{rows.count - written:,} of the {rows.count:,} rows left the buffer before they were "
+            f"{rows.total - written:,} of the {rows.total:,} rows left the buffer before they were "
             f"exported. To have every row, save a checkpoint and export that."
         )
     return written
@@ -157,8 +157,9 @@ def _arrays(spec: rb.Spec, chunk: Chunk | None, streams: np.ndarray, kind: str) 
     arrays: dict[str, Any] = {}
     values = {} if chunk is None else _values(chunk)
     for key, field in _exported.fields_of(spec).items():
-        is_list = is_text(field.dtype) or None in field.shape
-        nothing = [] if is_list else np.empty((0, *field.shape), field.dtype)  # type: ignore[arg-type]
+        shape: Any = field.shape
+        is_list = is_text(field.dtype) or None in shape
+        nothing: Any = [] if is_list else np.empty((0, *shape), field.dtype)
         try:
             arrays |= _exported.arrays_of(key, field, values.get(key, nothing), kind == "parquet")
         except UnicodeEncodeError:
@@ -169,12 +170,8 @@ def _arrays(spec: rb.Spec, chunk: Chunk | None, streams: np.ndarray, kind: str) 
     arrays[_exported.STREAM] = streams
     arrays[_exported.CUT] = np.empty(0, bool) if chunk is None else chunk.flags & CUT > 0
     if spec.sampler.uses_priorities:
-        given = (
-            np.full(len(streams), 1.0)
-            if chunk is None or chunk.priorities is None
-            else chunk.priorities
-        )
-        arrays[_exported.PRIORITY] = given
+        given = None if chunk is None else chunk.priorities
+        arrays[_exported.PRIORITY] = np.ones(len(streams)) if given is None else given
     return arrays
 
 

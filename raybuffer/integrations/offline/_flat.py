@@ -123,8 +123,8 @@ class Steps:
             if not self._dataset.is_named and columns[key][:1].any():
                 raise BadDataset(
                     f'it has the names of Dreamer\'s files, but its first "{label(key)}" is not '
-                    f"zero. If each action follows the observation beside it, pass "
-                    f'layout="episodes" (--layout episodes); if it led to that observation, '
+                    f"zero. If each action and reward follow the observation beside them, pass "
+                    f'layout="episodes" (--layout episodes); if they led to it, '
                     f'layout="dreamer" (--layout dreamer)'
                 )
         columns |= {k: Span(v, 1, count) for k, v in columns.items() if k not in obs and v.shape}
@@ -135,7 +135,8 @@ class Steps:
             if "starts" in piece and piece["starts"].any():
                 raise BadDataset(
                     "a second episode starts, but Dreamer's files have one each. If each action "
-                    'follows the observation beside it, pass layout="flat" (--layout flat)'
+                    'and reward follow the observation beside them, pass layout="flat" '
+                    "(--layout flat)"
                 )
         elif self._has_final_obs and not self.layout.table_is_episode:
             ends = [

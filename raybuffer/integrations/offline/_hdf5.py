@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from raybuffer.core.field import Key, label
-from raybuffer.integrations.offline._source import Column, key_of, unreadable
+from raybuffer.integrations.offline._source import Column, key_of, objects, unreadable
 
 _CHUNK_BYTES = 2**16
 _CACHE_BYTES = 2**20
@@ -90,7 +90,6 @@ def decoded(array: np.ndarray) -> np.ndarray:
     strings = h5py.check_string_dtype(array.dtype)
     if strings is None:
         return array.astype(array.dtype.newbyteorder("="), copy=False)
-    values = array.astype(object)
-    if strings.encoding == "utf-8":
-        values.flat = [each.decode() for each in values.flat]
-    return values
+    if strings.encoding != "utf-8":
+        return array.astype(object)
+    return objects(each.decode() for each in array.flat).reshape(array.shape)

@@ -107,7 +107,7 @@ def recognise(container: Container, is_parquet: bool, is_folder: bool) -> str:
     """The name of a file's layout."""
     unmatched = {mark for layout in LAYOUTS.values() for mark in layout.marks or ()}
     any_mark = re.compile("|".join(unmatched))
-    other_flags = []
+    other_flags: list[str] = []
 
     def visit(key: Key) -> None:
         name = label(key)

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +32,9 @@ _RAY_OBJECTS = "ray.data.arrow_pickled_object"
 
 @contextmanager
 def read_parquet(path: Path) -> Iterator["_File"]:
-    with pq.ParquetFile(path, buffer_size=2**16, pre_buffer=False) as file:
-        yield _File(file)
+    with pa.OSFile(str(path)) as file:
+        options = {"metadata": pq.read_metadata(file), "buffer_size": 2**16, "pre_buffer": False}
+        yield _File(partial(pq.ParquetFile, file, **options))
 
 
 @contextmanager
@@ -70,8 +71,9 @@ def _lists(array: np.ndarray) -> pa.Array:
 
 
 class _File:
-    def __init__(self, file: pq.ParquetFile) -> None:
-        self._file, schema = file, file.schema_arrow
+    def __init__(self, reader: Callable[[], pq.ParquetFile]) -> None:
+        """Each column needs its own reader, since a reader has one batch size for all."""
+        self._reader, schema = reader, reader().schema_arrow
         self._notes = schema.metadata or {}
         self._paths: dict[Key, tuple[pa.Field, ...]] = {}
         for field in schema:
@@ -92,7 +94,7 @@ class _File:
 
     def column(self, key: Key) -> Column | None:
         if key in self._paths:
-            return _Column(self._file, key, self._paths[key])
+            return _Column(self._reader(), key, self._paths[key])
         note = self._notes.get(label(key).encode())
         return None if note is None else np.array(note.decode(), object)
 

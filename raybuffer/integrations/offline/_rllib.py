@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from raybuffer.core.field import Key, label
-from raybuffer.integrations._steps import leaves
+from raybuffer.integrations._steps import Arrays, leaves
 from raybuffer.integrations.offline._pickled import array_in
 from raybuffer.integrations.offline._source import BadDataset, Column, stacked, to_skip
 
@@ -35,12 +35,10 @@ class Unpacked:
             ) from None
 
 
-def episode_in(packed: bytes) -> dict[Key, np.ndarray]:
+def episode_in(packed: bytes) -> Arrays:
     """The arrays of an episode that `output_write_episodes` packed with msgpack."""
-    state = msgspec.msgpack.decode(packed)
-    arrays = {
-        (name,): np.array(_decoded(state[name])) for name in ("is_terminated", "is_truncated")
-    }
+    state, flags = msgspec.msgpack.decode(packed), ("is_terminated", "is_truncated")
+    arrays: Arrays = {(name,): np.array(_decoded(state[name])) for name in flags}
     buffers = {name: state[name] for name in ("observations", "actions", "rewards")}
     for name, buffer in (buffers | (state.get("extra_model_outputs") or {})).items():
         steps = [leaves(_decoded(step), (name,)) for step in buffer["data"][buffer["lookback"] :]]
