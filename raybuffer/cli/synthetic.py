@@ -39,11 +39,16 @@ def loop_of_steps(schema: Schema, steps: int, seed: int) -> dict[str, Any]:
         elif column.axes:
             sizes = random.integers(1, VARYING_SIZE + 1, steps)
             shapes = [tuple(size if n is None else n for n in shape) for size in sizes]
-            values[column.key] = [noise(each, dtype) for each in shapes]
+            values[column.key] = arrays = [noise(each, dtype) for each in shapes]
+            if column.text:  # the noise is ASCII
+                texts = [array.tobytes() for array in arrays]
+                values[column.key] = texts if column.text is bytes else [t.decode() for t in texts]
         elif column.parts > 1:
-            frames = noise((steps, shape[0] // column.parts, *shape[1:]), dtype)
+            axis, sizes = len(shape) if column.run else 1, np.array([steps, *shape])
+            sizes[axis] //= column.parts
+            frames = noise(tuple(sizes), dtype)
             stack = [np.roll(frames, -shift, 0) for shift in range(column.parts)]
-            values[column.key] = np.concatenate(stack, 1)
+            values[column.key] = np.concatenate(stack, axis)
         else:
             values[column.key] = noise((steps, *shape), dtype)
     for follower, leader in layout.follows.items():

@@ -57,3 +57,12 @@ def test_made_up_steps_fit_a_shipped_config_and_take_the_room_of_real_ones(file)
     needs = rb.footprint(spec)
     assert buffer.stats().bytes <= (needs.most if spec.max_bytes else 1.1 * needs.expected)
     assert len(buffer.sample(2)) == 2
+
+
+def test_made_up_steps_have_text_and_stacks_on_the_last_axis():
+    texts = {"task": rb.Field((), "str"), "raw": rb.Field((), "bytes")}
+    schema = texts | {"obs": rb.Field((32, 32, 4), "uint8", frames=4)}
+    buffer = rb.Buffer(rb.Spec(64, schema))
+    batch = buffer.get(buffer.store(loop_of_steps(schema, 64, seed=0)))
+    assert all(batch["task"]) and all(batch["raw"])
+    assert buffer.stats().bytes / 64 < 1.3 * 32 * 32
