@@ -1,6 +1,7 @@
 """Times imports and exports at two sizes, and weighs what they need beyond the buffer's own memory.
 
 Each runs in a fresh process, after a small one that loads the libraries and compiles the kernels.
+The time is the least of three runs, and the memory the most.
 """
 
 import argparse
@@ -20,6 +21,7 @@ import pyarrow.parquet as pq
 import raybuffer as rb
 from raybuffer.integrations.offline import export_dataset, load_dataset
 
+RUNS = 3
 EPISODE_STEPS = 5
 SHORT_SHARE = 100  # files with an array or a file for each episode get this many times fewer rows
 
@@ -121,21 +123,26 @@ def measure(small, source, suffix):
     return seconds, max(max(sizes) - sizes[0] - held, 0)
 
 
+def in_a_fresh_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=500_000, help="and then ten times as many")
     parser.add_argument("--only", default="", help="the cases whose names have this in them")
     arguments = parser.parse_args()
-    spawning = multiprocessing.get_context("spawn")
     print("| Case | Rows | Seconds | MiB beyond the buffer |\n|---|---|---|---|")
     for name, (write, share, suffix) in CASES.items():
         least = max(arguments.rows // share // EPISODE_STEPS, 1) * EPISODE_STEPS
         for rows in (least, 10 * least) if arguments.only in name else ():
-            with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawning) as pool:
+            with tempfile.TemporaryDirectory() as folder:
                 small, source = Path(folder, "small"), Path(folder, "source")
                 write(small, 10 * EPISODE_STEPS)
                 write(source, rows)
-                seconds, extra = pool.submit(measure, small, source, suffix).result()
+                runs = [in_a_fresh_process(measure, small, source, suffix) for _ in range(RUNS)]
+            seconds, extra = min(run[0] for run in runs), max(run[1] for run in runs)
             print(f"| {name} | {rows:,} | {seconds:.2f} | {extra / 2**20:.0f} |", flush=True)
 
 
