@@ -4,9 +4,11 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from raybuffer.core.field import ROLES, Key, label
 from raybuffer.core.rows.flag_names import meaning_of, meaning_within
-from raybuffer.integrations.offline._layouts import NAMES, is_surely_flag
+from raybuffer.integrations.offline._layouts import NAMES, YIELDING, is_surely_flag
 from raybuffer.integrations.offline._source import BadDataset, key_of, listed, to_map, to_skip
 from raybuffer.integrations.offline._tables import Dataset, Table
 
@@ -33,6 +35,7 @@ class Choice:
     lacks_rewards: bool = False
     skipped: list[Key] = field(default_factory=list)  # other than at the caller's wish
     doubtful: list[Key] = field(default_factory=list)  # skipped, though named like end flags
+    misfits: list[Key] = field(default_factory=list)  # those of them without a value a step
 
     def under(self, name: str) -> list[Key]:
         return [key for key in self.fields if key[0] == name]
@@ -70,6 +73,8 @@ class _Chooser:
         if "episode" not in given and numbers and self._is_per_step(numbers[0]):
             self._take("episode", label(numbers[0]))
         self._take_flags(given)
+        if layout.order and (layout.order,) in self._free and "episode" in choice.marks:
+            choice.marks["order"] = [(layout.order,)]
         if layout.obs_except is not None and not choice.under("obs"):
             for key in [k for k in self._free if not re.fullmatch(layout.obs_except, label(k))]:
                 if not any(self._under(name, [key]) for name in options.extras):
@@ -148,6 +153,7 @@ class _Chooser:
             # Those of the usual names follow other observations than the caller chose.
             if mapped and self._present(self._usual("obs")):
                 return
+        found = [array for array in found if array not in YIELDING] or found
         if len(found) > 1:
             raise BadDataset(
                 f'both "{found[0]}" and "{found[1]}" could be the {name} field. Choose with '
@@ -172,9 +178,19 @@ class _Chooser:
                 del self._free[key]
                 continue
             is_flag = is_surely_flag(name) or name in self._usual(meaning)
+            if not is_flag:
+                continue
             # Arrays such as "episode_ends" often list offsets, and are then no flags.
-            if is_flag and (meaning in ("terminated", "truncated") or self._is_per_step(key)):
+            fits = meaning in ("terminated", "truncated") or self._is_per_step(key)
+            if fits and not self._is_setting(key):
                 self._take(meaning, name)
+            elif len(key) == 1:
+                self._choice.misfits.append(key)
+
+    def _is_setting(self, key: Key) -> bool:
+        """Whether it is a lone value that no flag has, as in `timeout=1000`."""
+        column = self._first.column(key)
+        return isinstance(column, np.ndarray) and not column.shape and column.item() not in (0, 1)
 
     def _is_per_step(self, key: Key) -> bool:
         column = self._first.column(key)

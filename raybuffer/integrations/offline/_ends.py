@@ -1,5 +1,6 @@
 """Where episodes end and why, and the observation that follows each step."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,10 +10,15 @@ from raybuffer.core.field import label
 from raybuffer.core.rows.flag_names import meaning_of
 from raybuffer.integrations._steps import Arrays
 from raybuffer.integrations.offline._choosing import FLAGS
-from raybuffer.integrations.offline._flat import Piece, Steps
+from raybuffer.integrations.offline._flat import WHICH, Piece, Steps
+from raybuffer.integrations.offline._layouts import EPISODE_LIKE
 from raybuffer.integrations.offline._source import BadDataset, joined, listed, to_map, to_skip
 
 _LIMIT = "max_episode_steps (--max-episode-steps)"
+_MISFIT = (
+    '"{}" is named like an end flag, but does not have one value for each step. If it lists where '
+    "episodes start or end, save it as one flag a step"
+)
 
 
 @dataclass
@@ -36,6 +42,11 @@ class Rows:
         }
         self.derives_next_obs = steps.choice.wants_next_obs and not steps.knows_next_obs
         if not (self._has_flags or self._has_episodes or limit):
+            if steps.choice.misfits:
+                raise BadDataset(
+                    f"{_MISFIT.format(label(steps.choice.misfits[0]))}. Or name another array "
+                    f"with {to_map('terminated')} or {to_map('episode')}, or pass {_LIMIT}"
+                )
             doubtful = [label(key) for key in steps.choice.doubtful]
             meaning = meaning_of(doubtful[0]) if doubtful else None
             raise BadDataset(
@@ -82,6 +93,8 @@ class Rows:
             if (numbers := piece.pop("episode", None)) is not None:
                 changes = is_end if after is None else after["episode"] != numbers[-1:]
                 last |= np.r_[numbers[1:] != numbers[:-1], changes]
+            if (order := piece.pop("order", None)) is not None:
+                self._check_order(order if after is None else np.r_[order, after["order"]], last)
             terminated, truncated, done, starts, stops = (piece.pop(n, never) for n in FLAGS)
             restarts = never
             if "starts" in self._marks:
@@ -103,15 +116,37 @@ class Rows:
             piece[("truncated",)] = truncated | ((ended | timed_out) & ~terminated)
             yield piece
 
+    def _check_order(self, order: np.ndarray, last: np.ndarray) -> None:
+        if ((order[1:] <= order[:-1]) & ~last[: len(order) - 1]).any():
+            name = label(self._marks["order"][0])
+            raise BadDataset(
+                f'"{name}" does not rise within an episode. Sort its rows by episode and "{name}", '
+                f"or take them as they come with {to_skip(name)}"
+            )
+
     def doubts(self) -> Iterator[str]:
         """What may make the rows wrong, each with its remedy."""
         marks, choice = self._marks, self._steps.choice
-        for key in [] if {"terminated", "truncated"} <= marks.keys() else choice.doubtful[:5]:
+        has_both = {"terminated", "truncated"} <= marks.keys()
+        # TorchRL keeps a step's flags under "next", and beside it has those of the step before.
+        for key in [key for key in choice.doubtful if not has_both or key[0] == "next"][:5]:
+            if key in choice.misfits:
+                yield f"{_MISFIT.format(label(key))}; if not, pass {to_skip(label(key))}."
+                continue
             yield (
                 f'"{label(key)}" is named like an end flag, but was not used as one. If it is one, '
                 f"pass {to_map(meaning_of(key[-1]) or 'done', label(key))}; if not, "
                 f"{to_skip(label(key))}."
             )
+        is_marked = has_both or self._has_episodes or self._steps.knows_next_obs
+        for name in [] if is_marked else map(label, choice.skipped):
+            if re.fullmatch(EPISODE_LIKE, name):
+                yield (
+                    f'"{name}" was not used. If it numbers each step\'s episode, pass '
+                    f"{to_map('episode', name)}; if not, {to_skip(name)}."
+                )
+        if self._steps.may_be_arrivals():
+            yield f"Its files begin with an action and a reward of zero, as Dreamer's do. {WHICH}."
         if self._limit is not None or "truncated" in marks:
             return
         if self._only_starts:
@@ -129,6 +164,11 @@ class Rows:
 
     def notes(self) -> Iterator[str]:
         """What the last reading left out."""
+        if self._steps.is_shifted_by_guess:
+            yield (
+                "It was read as Dreamer's: each action and reward moved back a step. If they "
+                'follow the observation beside them, pass layout="episodes" (--layout episodes).'
+            )
         if skipped := self._steps.choice.skipped:
             yield (
                 f"Skipped: {listed(skipped, 100)}. extras (--extra) keeps an array that has a "

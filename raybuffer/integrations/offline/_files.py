@@ -37,7 +37,9 @@ def writing(path: Path, kind: str, notes: dict[str, str]) -> AbstractContextMana
 
 def files_in(folder: Path) -> list[str]:
     """The data files below a folder, relative to it, with "ep2" before "ep10"."""
-    names = sorted(_walk(folder, ""), key=lambda name: re.sub(r"\d+", _padded, name))
+    names = sorted(
+        _walk(folder, "", folder.resolve()), key=lambda name: re.sub(r"\d+", _padded, name)
+    )
     kinds = {SUFFIXES[Path(name).suffix.lower()] for name in names}
     if len(kinds) > 1:
         raise BadDataset(
@@ -46,14 +48,24 @@ def files_in(folder: Path) -> list[str]:
     return names
 
 
-def _walk(folder: Path, prefix: str) -> Iterator[str]:
+def _walk(folder: Path, prefix: str, root: Path) -> Iterator[str]:
     for path in folder.iterdir():
-        if path.name.startswith("."):
+        if path.name.startswith(".") or (path.is_symlink() and _is_found_anyway(path, root)):
             continue
         if path.is_dir():
-            yield from _walk(path, f"{prefix}{path.name}/")
+            yield from _walk(path, f"{prefix}{path.name}/", root)
         elif path.suffix.lower() in SUFFIXES:
             yield prefix + path.name
+
+
+def _is_found_anyway(link: Path, root: Path) -> bool:
+    """Whether a link, such as "latest", leads to what the folder also has under its own name."""
+    target = link.resolve()
+    if not target.is_relative_to(root):
+        return link.parent.resolve().is_relative_to(target) or root.is_relative_to(target)
+    is_hidden = any(part.startswith(".") for part in target.relative_to(root).parts)
+    is_data = target.is_file() and target.suffix.lower() in SUFFIXES
+    return not is_hidden and (is_data or target.is_dir())
 
 
 def _padded(number: re.Match[str]) -> str:

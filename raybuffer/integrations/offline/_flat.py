@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from raybuffer.core.field import Key, label
 from raybuffer.integrations.offline._choosing import FLAGS, Choice, Options, choose
+from raybuffer.integrations.offline._layouts import LAYOUTS
 from raybuffer.integrations.offline._source import (
     BadDataset,
     Column,
@@ -24,6 +26,11 @@ from raybuffer.integrations.offline._tables import Dataset, Table
 PIECE_BYTES = 2**23
 _PIECE_ROWS = 2**16
 _ARRAY_BYTES = 256  # what an array takes beyond its values
+_TELLING_FILES = 8  # enough that their first actions are not all zero by chance
+WHICH = (
+    'If each action and reward follow the observation beside them, pass layout="episodes" '
+    '(--layout episodes); if they led to it, layout="dreamer" (--layout dreamer)'
+)
 
 # Consecutive steps: fields by their keys, and marks by their names. "last" ends a trajectory.
 Piece = dict[Any, np.ndarray]
@@ -46,28 +53,44 @@ class Steps:
             reward = [fields[key] for key in self.choice.under("reward")]
             # The array that counts the steps comes first.
             self._arrays = list(dict.fromkeys([*reward, *others, *fields.values(), *marks]))
-            lengths = {key: column.shape[:1] for key, column in self._columns(first).items()}
+            with _within(first):
+                lengths = {key: column.shape[:1] for key, column in self._columns(first).items()}
         steps = sum(lengths[self._arrays[0]])
         self._has_final_obs = self.layout.arrivals or (
             {lengths[fields[key]] for key in self._obs} == {(steps + 1,)}
             and not self.choice.under("next_obs")
         )
         self.knows_next_obs = self._has_final_obs or bool(self.choice.under("next_obs"))
+        self.is_shifted_by_guess = self.layout.arrivals and not dataset.is_named
+
+    def may_be_arrivals(self) -> bool:
+        """Whether a folder without Dreamer's flags looks like Dreamer's all the same."""
+        if self.layout is not LAYOUTS["episodes"] or self._dataset.is_named or self.knows_next_obs:
+            return False
+        if not {("action",), ("reward",)} <= set(self.choice.fields.values()):
+            return False
+        with closing(self._dataset.tables()) as tables:
+            firsts = islice(tables, _TELLING_FILES)
+            return not any(self._acted_first(self._columns(table)) for table in firsts)
+
+    def _acted_first(self, columns: dict[Key, Column]) -> Key | None:
+        """An array of actions or rewards whose first entry is not zero."""
+        fields = [*self.choice.under("action"), *self.choice.under("reward")]
+        arrays = (self.choice.fields[key] for key in fields)
+        return next((key for key in arrays if any(map(np.count_nonzero, columns[key][:1]))), None)
 
     def pieces(self, with_fields: bool) -> Iterator[Piece]:
         """Short tables are joined, since each piece has its price."""
         held: list[Piece] = []
         size = 0
         for table in self._dataset.tables():
-            try:
+            with _within(table):
                 for piece in self._pieces(table, with_fields):
                     held.append(piece)
                     size += sum(size_of(array) + _ARRAY_BYTES for array in piece.values())
                     if size >= PIECE_BYTES // 8:
                         yield {key: joined([each[key] for each in held]) for key in piece}
                         held, size = [], 0
-            except BadDataset as error:
-                raise BadDataset(f"in {table.name}, {error}") if table.name else error from None
         if held:
             yield {key: joined([each[key] for each in held]) for key in held[0]}
 
@@ -107,7 +130,13 @@ class Steps:
         obs = {self.choice.fields[key] for key in self._obs}
         flags = {key for name in FLAGS for key in self.choice.marks.get(name, ())}
         for key, column in columns.items():
-            if not column.shape and not (key in flags and self.layout.table_is_episode):
+            if not column.shape and key in flags and not self.layout.table_is_episode:
+                raise BadDataset(
+                    f'"{label(key)}" is one value, not one for each step. If the file is one '
+                    f'episode, pass layout="episodes" (--layout episodes); if not, '
+                    f"{to_skip(label(key))}"
+                )
+            if not column.shape and key not in flags:
                 raise unreadable(key, "is one value, not one for each step")
         counter = self._arrays[0]
         count = columns[counter].shape[0]
@@ -119,14 +148,11 @@ class Steps:
                 )
         if not self.layout.arrivals or not count:
             return count
-        for key in map(self.choice.fields.__getitem__, self.choice.under("action")):
-            if not self._dataset.is_named and columns[key][:1].any():
-                raise BadDataset(
-                    f'it has the names of Dreamer\'s files, but its first "{label(key)}" is not '
-                    f"zero. If each action and reward follow the observation beside them, pass "
-                    f'layout="episodes" (--layout episodes); if they led to it, '
-                    f'layout="dreamer" (--layout dreamer)'
-                )
+        if self.is_shifted_by_guess and (acted := self._acted_first(columns)):
+            raise BadDataset(
+                f'it has the names of Dreamer\'s files, but its first "{label(acted)}" is not '
+                f"zero. {WHICH}"
+            )
         columns |= {k: Span(v, 1, count) for k, v in columns.items() if k not in obs and v.shape}
         return count - 1
 
@@ -137,6 +163,12 @@ class Steps:
                     "a second episode starts, but Dreamer's files have one each. If each action "
                     'and reward follow the observation beside them, pass layout="flat" '
                     "(--layout flat)"
+                )
+            ends = [piece[name][: -1 if is_last else None] for name in FLAGS if name in piece]
+            if self.is_shifted_by_guess and any(flags.any() for flags in ends):
+                raise BadDataset(
+                    f"it has the names of Dreamer's files, but an end flag before its last step. "
+                    f"{WHICH}"
                 )
         elif self._has_final_obs and not self.layout.table_is_episode:
             ends = [
@@ -201,6 +233,14 @@ class _Reads(dict[Key, np.ndarray]):
         return values
 
 
+@contextmanager
+def _within(table: Table) -> Iterator[None]:
+    try:
+        yield
+    except BadDataset as error:
+        raise BadDataset(f"in {table.name}, {error}") if table.name else error from None
+
+
 def _differ(a: np.ndarray, b: np.ndarray) -> bool:
     return a.shape != b.shape and object not in (a.dtype, b.dtype)
 
@@ -220,7 +260,7 @@ def _numbers(key: Key, values: np.ndarray) -> np.ndarray:
 
 def _mark(name: str, keys: list[Key], read: _Reads) -> np.ndarray:
     """Each step's episode, or its flag. That of "continues" is true where the episode does not."""
-    if name == "episode":
+    if name in ("episode", "order"):
         return _per_step(keys[0], read[keys[0]])
     flags = []
     for key in keys:

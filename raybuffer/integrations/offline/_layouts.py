@@ -17,6 +17,10 @@ NAMES = {
     "next_obs": ("next_observations", "next_observation", "next_obs", "next_states", "new_obs"),
     "episode": ("eps_id", "episode_index", "episode_id"),
 }
+# Beside an array with another of its field's names, these are skipped.
+YIELDING = ("acts", "rews", "new_obs")
+# These often number episodes, but may mean something else.
+EPISODE_LIKE = r"(?i)(ep|eps|episode|traj|trajectory)(s|_?(ids?|idx|index|num|number))?"
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,9 @@ class FileLayout:
 
     # Patterns that must each match an array's name. None is never recognised by its names.
     marks: tuple[str, ...] | None = None
+    unless: str | None = None  # a pattern that no array's name may match
+    first_value: tuple[str, str] | None = None  # an array, and a pattern of its first value
+    is_parquet: bool = False  # it is recognised in no other container
     # What a table is: a file; the arrays named as in `pattern`; the steps between the offsets in
     # the array `pattern`; a cell of each Parquet column; or a cell of the column `pattern`.
     table: Literal["file", "names", "offsets", "cells", "msgpack"] = "file"
@@ -42,6 +49,7 @@ class FileLayout:
     kept: tuple[str, ...] = ()  # further fields, if it has them
     unkept: str | None = None  # a pattern of the parts of fields that are left out
     nests_at_dots: bool = False
+    order: str | None = None  # an array that must rise within each episode
 
 
 # The first whose marks match is used.
@@ -71,6 +79,7 @@ LAYOUTS = {
     ),
     "dreamer": FileLayout(
         marks=("action", "reward", "is_first|is_last|is_terminal|discount"),
+        unless=f"({'|'.join(NAMES['next_obs'])})(/.+)?",
         table_is_episode=True,
         finished=True,
         arrivals=True,
@@ -79,17 +88,29 @@ LAYOUTS = {
     ),
     "stable-baselines": FileLayout(marks=("episode_starts", "episode_returns"), finished=True),
     "lerobot": FileLayout(
-        marks=("episode_index", "frame_index"),
+        marks=("episode_index", r"frame_index|observation\..+"),
+        is_parquet=True,
         finished=True,
         flags_at_end=True,
-        names={"reward": ("next.reward", "reward")},
+        names={"reward": ("next.reward", *NAMES["reward"])},
         kept=("task",),
         unkept=r".*/path",  # of an image, whose bytes are in the table
         nests_at_dots=True,
+        order="frame_index",
     ),
-    "rllib-batches": FileLayout(marks=("type", "(policy_batches/.+/)?obs"), table="cells"),
+    "rllib-batches": FileLayout(
+        marks=("type", "(policy_batches/.+/)?obs"),
+        first_value=("type", "SampleBatch|MultiAgentBatch"),
+        is_parquet=True,
+        table="cells",
+    ),
     "rllib-episodes": FileLayout(
-        marks=("item",), table="msgpack", pattern="item", table_is_episode=True
+        marks=("item",),
+        unless="|".join(NAMES["action"]),
+        is_parquet=True,
+        table="msgpack",
+        pattern="item",
+        table_is_episode=True,
     ),
     "minari": FileLayout(table_is_episode=True),
     "episodes": FileLayout(table_is_episode=True, finished=True),  # any other folder of files
@@ -106,6 +127,7 @@ def is_surely_flag(name: str) -> bool:
 def recognise(container: Container, is_parquet: bool, is_folder: bool) -> str:
     """The name of a file's layout."""
     unmatched = {mark for layout in LAYOUTS.values() for mark in layout.marks or ()}
+    unmatched |= {layout.unless for layout in LAYOUTS.values() if layout.unless}
     any_mark = re.compile("|".join(unmatched))
     other_flags: list[str] = []
 
@@ -120,8 +142,16 @@ def recognise(container: Container, is_parquet: bool, is_folder: bool) -> str:
     for name, layout in LAYOUTS.items():
         if layout.marks is None or unmatched.intersection(layout.marks):
             continue
-        needs_parquet = layout.table in ("cells", "msgpack")
+        if (layout.unless and layout.unless not in unmatched) or layout.is_parquet > is_parquet:
+            continue
+        if layout.first_value and not _starts_with(container, *layout.first_value):
+            continue
         # A `discount` beside `dones` is no sign that actions are shifted.
-        if not (needs_parquet and not is_parquet) and not (layout.arrivals and other_flags):
+        if not (layout.arrivals and other_flags):
             return name
     return "episodes" if is_folder and not is_parquet else "flat"
+
+
+def _starts_with(container: Container, name: str, pattern: str) -> bool:
+    column = container.column((name,))
+    return column is not None and all(re.fullmatch(pattern, str(value)) for value in column[:1])

@@ -97,7 +97,9 @@ def load_dataset(
                 rows += len(piece.streams)
                 bar.update(task, completed=rows)
             bar.remove_task(task)
-        for doubt in opened.doubts():
+        with _blaming(name):
+            doubts = opened.doubts()
+        for doubt in doubts:
             checks.warn(doubt)
         target = given or _new_buffer(buffer, opened, rows)
         require_room(target, rows, name)

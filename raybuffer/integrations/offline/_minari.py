@@ -20,7 +20,15 @@ _ARRAYS = ("observations", "actions", "rewards", "terminations", "truncations", 
 def minari_directory(path: Path) -> Path | None:
     """The `data` directory of the Minari dataset that a path means, if it means one."""
     places = [path.parent] if path.name == "main_data.hdf5" else [path / "data", path]
-    return next((place for place in places if (place / "metadata.json").is_file()), None)
+    return next(filter(_is_minari, places), None)
+
+
+def _is_minari(folder: Path) -> bool:
+    """Other folders have a `metadata.json` too."""
+    if not (metadata := folder / "metadata.json").is_file():
+        return False
+    has_episodes = (folder / "main_data.hdf5").exists() or (folder / "0/metadata.json").exists()
+    return has_episodes or b'"data_format"' in metadata.read_bytes()
 
 
 def installed_directory(dataset_id: str) -> Path | None:

@@ -13,6 +13,7 @@ import numpy as np
 
 from raybuffer.core.errors import Error
 from raybuffer.core.field import Key, label
+from raybuffer.integrations.offline._exported import DESCRIPTION
 from raybuffer.integrations.offline._files import format_of, reading
 from raybuffer.integrations.offline._layouts import LAYOUTS, FileLayout, recognise
 from raybuffer.integrations.offline._rllib import Unpacked, episode_in
@@ -22,6 +23,7 @@ from raybuffer.integrations.offline._source import (
     Container,
     Span,
     key_of,
+    listed,
 )
 
 
@@ -44,30 +46,54 @@ class Dataset:
 def file_dataset(folder: Path, names: list[str], layout: str | None, is_folder: bool) -> Dataset:
     is_parquet = format_of(folder / names[0]) == "parquet"
     is_named = layout is not None
-    if layout is None:
-        with reading(folder / names[0]) as container:
-            layout = recognise(container, is_parquet, is_folder)
-    chosen = LAYOUTS[layout]
-    cutter = _CUTTERS[chosen.table](chosen)
 
-    def opened() -> Iterator[tuple[int, str, Container]]:
-        for number, name in enumerate(names):
+    def opened(names: list[str]) -> Iterator[tuple[str, Container]]:
+        for name in names:
             try:
                 with reading(folder / name) as container:
-                    yield number, name, _Unpacking(container) if is_parquet else container
+                    yield name, _Unpacking(container) if is_parquet else container
             except Exception as error:
                 if isinstance(error, Error) or not is_folder:
                     raise
                 raise BadDataset(f"{name} cannot be read ({error})") from error
 
     def tables() -> Generator[Table, None, None]:
-        for number, name, container in opened():
+        for number, (name, container) in enumerate(opened(kept)):
             for part, column in cutter.tables(number, container):
                 yield Table(" of ".join(filter(None, (part, name * is_folder))), column)
 
-    for number, _, container in opened():
-        cutter.survey(number, container)
-    return Dataset(chosen, list(cutter.keys), tables, list(cutter.others), is_named=is_named)
+    # A file that shares no name with the largest, such as one of statistics, holds no steps.
+    usual: set[str] = set()
+    for _, container in opened([max(names, key=lambda name: _size(folder / name))]):
+        layout = layout or recognise(container, is_parquet, is_folder)
+        usual = _top_names(container) if len(names) > 1 else usual
+    assert layout is not None
+    chosen = LAYOUTS[layout]
+    cutter = _CUTTERS[chosen.table](chosen)
+    kept: list[str] = []
+    strays: list[Key] = []
+    for name, container in opened(names):
+        if usual and usual.isdisjoint(_top_names(container)):
+            strays.append((name,))
+            continue
+        if container.column(key_of(DESCRIPTION)) is not None:
+            raise BadDataset(f"{name} was exported by raybuffer. Import it by itself")
+        cutter.survey(len(kept), container)
+        kept.append(name)
+    notes = [f"Files skipped, as they have none of the others' arrays: {listed(strays)}."]
+    keys, others = list(cutter.keys), list(cutter.others)
+    return Dataset(chosen, keys, tables, others, is_named=is_named, notes=notes if strays else [])
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _top_names(container: Container) -> set[str]:
+    """Without numbers, which in some layouts are those of episodes."""
+    names: set[str] = set()
+    container.scan(lambda key: names.add(re.sub(r"\d+", "", key[0])))
+    return names
 
 
 class _Unpacking:
