@@ -123,17 +123,26 @@ class Field:
             checks.normalize(self, frames=checks.whole("frames", self.frames, 1, MAX_FRAMES))
             if stack_axis(self.shape, self.frames or 1) is None:
                 raise ConfigError(
-                    f"frames={self.frames} needs a first axis that divides by it, or a last axis "
-                    f"of 1 or 3 channels a frame, but shape is {self.shape}."
+                    f"frames={self.frames} stacks along the first axis or an image's last, "
+                    f"but shape {self.shape} does not divide that way."
                 )
 
 
 def stack_axis(shape: tuple[Any, ...], frames: int) -> int | None:
-    """0 or -1: the axis with one entry for each frame, else three. Else the first, if it can."""
+    """0 or -1: the axis of that size, else an image's last if it has the channels, else 0."""
     if not shape:
         return None
-    likely = (axis for channels in (1, 3) for axis in (0, -1) if shape[axis] == channels * frames)
-    return next(likely, None if shape[0] % frames else 0)
+    if frames in (shape[0], shape[-1]):
+        return 0 if shape[0] == frames else -1
+    has_channels_last = len(shape) == 3 and 2 * shape[2] < min(shape[:2])
+    if has_channels_last and shape[2] % frames == 0:
+        return -1
+    return None if shape[0] % frames else 0
+
+
+def holds_nothing(field: Field) -> bool:
+    """Such a field only marks a buffer, by its name or its shape, so a write may leave it out."""
+    return 0 in field.shape and None not in field.shape
 
 
 def is_single(field: Field) -> bool:

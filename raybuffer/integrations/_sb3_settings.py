@@ -8,7 +8,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 import raybuffer as rb
 from raybuffer.core import checks
-from raybuffer.core.field import Key, flatten, label, under
+from raybuffer.core.field import Key, flatten, holds_nothing, label, under
 from raybuffer.core.spec import View
 
 DEFAULT_GAMMA = 0.99  # that of every algorithm in the library
@@ -55,6 +55,7 @@ def check_view(view: View, n_steps: int | None, gamma: float | None) -> None:
 def check_fields(spec: rb.Spec, ours: dict[Key, rb.Field]) -> None:
     """Refuses a buffer of other fields now, rather than when learning starts."""
     theirs = flatten(spec.schema) if spec.schema else ours
+    theirs = {key: f for key, f in theirs.items() if key in ours or not holds_nothing(f)}
     for key in sorted(ours.keys() | theirs.keys()):
         shapes = [f"shape {each[key].shape}" if key in each else "none" for each in (ours, theirs)]
         if shapes[0] != shapes[1]:

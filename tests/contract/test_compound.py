@@ -28,8 +28,10 @@ def hands(environments):
 
 
 @held_by(*BOTH)
-@pytest.mark.parametrize("environments", [1, 2, 3, 4])
-@pytest.mark.parametrize("path", ["add", "extend", "store"])
+@pytest.mark.parametrize(
+    ("path", "environments"),
+    [("add", 1), ("add", 2), ("add", 3), ("extend", 2), ("extend", 3), ("store", 2), ("store", 4)],
+)
 @pytest.mark.parametrize("kind", [np.array, torch.tensor, np.ndarray.tolist])
 def test_a_tuple_from_several_environments_is_split_into_its_parts(make, environments, path, kind):
     buffer, parts, reward = make(), hands(environments), np.zeros(environments)
@@ -59,7 +61,34 @@ def test_a_tuple_that_is_one_array_stays_one():
     assert rb.schema_of({"obs": (11, 1, 0)}) == {"obs": rb.Field((3,), int)}
     assert rb.schema_of({"obs": (np.ones(2),) * 3}) == {"obs": rb.Field((3, 2), "float64")}
     assert stored({"obs": [(11, 1), (12, 2)]})["obs"].tolist() == [[11, 1], [12, 2]]
-    assert stored({"obs": ((11, 1), (12, 2))})["obs"].tolist() == [[11, 1], [12, 2]]
+
+
+def test_a_square_tuple_in_a_store_is_parts_with_a_warning_whose_remedies_work():
+    obs, reward = hands(3), np.zeros(3)
+    with pytest.warns(UserWarning, match="read as the parts of a Tuple observation"):
+        assert stored({"obs": obs, "reward": reward})["obs/0"].tolist() == [11, 12, 13]
+    assert stored({"obs": dict(zip("012", obs, strict=True))})["obs/0"].tolist() == [11, 12, 13]
+    assert stored({"obs": list(obs)})["obs"][0].tolist() == [11, 12, 13]
+
+
+@pytest.mark.parametrize(
+    "obs", [({"a": np.ones(2)},) * 2, ({"a": np.ones(3)},) * 2, ((np.ones(2), 5),) * 2]
+)
+def test_zipped_groups_are_refused_and_the_remedy_works(obs):
+    with pytest.raises(rb.SchemaError, match="Pass rows as a list"):
+        stored({"obs": obs, "reward": (0.0, 1.0)})
+    assert len(stored({"obs": list(obs), "reward": (0.0, 1.0)})) == 2
+
+
+@held_by(*BOTH)
+def test_a_field_that_holds_nothing_may_be_left_out(make):
+    buffer = make(schema={"note": {"a": rb.Field((0, 2), "int8")}, "x": rb.Field((), int)})
+    buffer.store({"x": [0, 1]})
+    with buffer.writer() as writer:
+        writer.add({"x": 2})
+        writer.add({"x": 3})
+    batch = buffer.get(buffer.ids())
+    assert (batch["x"].tolist(), batch["note/a"].shape) == ([0, 1, 2, 3], (4, 0, 2))
 
 
 def zipped(rows, width):
@@ -77,8 +106,9 @@ def test_a_tuple_with_one_entry_a_row_is_still_rows():
         (zipped(2, 2), None),
         ({"obs": zipped(2, 3)["obs"]}, None),
         ({"obs": zipped(2, 2)["obs"]}, {"obs": rb.Field((2,), int)}),
+        ({"obs": ((11, 1), (12, 2)), "reward": np.zeros(2)}, None),
     ],
-    ids=["square", "alone", "declared"],
+    ids=["square", "alone", "declared", "of tuples"],
 )
 def test_a_tuple_that_could_be_either_is_rows_with_a_warning_whose_remedies_work(rows, schema):
     expected = np.array(rows["obs"]).tolist()
@@ -259,3 +289,5 @@ def test_nan_in_a_pandas_column_of_floats_is_stored_with_a_warning():
     with pytest.warns(UserWarning, match="'reward' holds NaN"):
         assert stored({"x": column})["x"].isnan().tolist() == [False, True]
     assert len(stored({"x": column.to_numpy()})) == 2
+    with pytest.warns(UserWarning, match="'a' holds NaN"):
+        stored(pa.table({"a": [[1, 2], [3, None]]}).to_pandas())

@@ -100,6 +100,19 @@ def test_there_is_no_warning_where_no_end_is_missed(spec, recwarn):
     assert not recwarn.list
 
 
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        *((name, ()) for name in ("dones_float", "done_bool", "not_dones_no_max", "terminal1")),
+        *((name, ()) for name in ("done_mask", "agent_0_done", "d", "episode_ended", "bad_masks")),
+        ("dones", (2, 3, 1)),
+    ],
+)
+def test_a_flag_that_is_a_float_is_warned_of_too(name, shape):
+    with pytest.warns(UserWarning, match=f'"{name}"'):
+        rb.Buffer(spec_with({name: rb.Field(shape, "float32")}))
+
+
 def test_a_flag_that_is_nan_is_warned_of():
     with pytest.warns(UserWarning, match="done flag of a row is NaN"):
         rb.Buffer(rb.Spec(16, view=RETURNS)).store(REWARDS | {"done": np.where(ENDS, np.nan, 0)})

@@ -198,11 +198,16 @@ def test_a_stack_on_the_last_axis_is_shared_too(make, option, channels, dtype, t
     assert not windows["obs"].cpu()[~real].any()
 
 
-def test_the_first_axis_is_the_stack_if_both_could_be():
-    frames = np.random.default_rng(0).integers(256, size=(103, 256, 4), dtype=np.uint8)
-    buffer = rb.Buffer(rb.Spec(100, {"obs": rb.Field((4, 256, 4), "uint8", frames=4)}))
-    buffer.store({"obs": [frames[t : t + 4] for t in range(100)]})
-    assert buffer.stats().bytes / 100 < 1.2 * 1024
+@pytest.mark.parametrize(
+    ("frame", "axis"),
+    [((1, 256, 4), 0), ((16, 12, 12), 0), ((4, 20, 8), 0), ((40, 40, 4), -1), ((40, 40, 2), -1)],
+)
+def test_the_stacks_axis_is_told_by_the_shape(frame, axis):
+    frames = np.random.default_rng(0).integers(256, size=(103, *frame), dtype=np.uint8)
+    stacks = np.stack([np.concatenate(frames[t : t + 4], axis) for t in range(100)])
+    buffer = rb.Buffer(rb.Spec(100, {"obs": rb.Field(stacks.shape[1:], "uint8", frames=4)}))
+    assert_same(buffer.get(buffer.store({"obs": stacks}))["obs"], stacks)
+    assert buffer.stats().bytes / 100 < 1.2 * frames[0].nbytes
 
 
 STACKS = {

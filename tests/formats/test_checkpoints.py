@@ -76,3 +76,13 @@ def test_a_compressed_checkpoint_gives_its_frames_bit_for_bit(release):
         assert np.array_equal(rows[name], [step[name] for step in written])
     returns = next(iter(buffer.epochs(20)))["reward"].tolist()
     assert returns[8:11] == [12 + 13 / 2 + 14 / 4, 13 + 14 / 2, 14]  # the episode ends at step 14
+
+
+def test_rows_that_a_migration_pushes_past_max_bytes_are_warned_of():
+    """It holds 12 rows of frames that are stacked one above the other, with as many channels."""
+    with pytest.warns(UserWarning, match="of 12 rows fit max_bytes"):
+        rb.Buffer.load(FIXTURES / "tall-stacks-v1")
+    whole = rb.Buffer.load(FIXTURES / "tall-stacks-v1", max_bytes=None)
+    assert whole.get(whole.ids())["obs"][:, ::8, 0, 0].tolist() == [
+        [t, t + 1, t + 2] for t in range(12)
+    ]

@@ -140,7 +140,11 @@ def test_text_follows_n_steps_and_fills_windows():
     assert found == {("a", "b"): whole, ("b", "c"): whole, ("c", ""): [{"n": 1}, None]}
 
 
-@pytest.mark.parametrize("value", [object(), (1, 2), {1: 2}, [b"x"], torch.float32], ids=repr)
+@pytest.mark.parametrize(
+    "value",
+    [object(), (1, 2), {1: 2}, [b"x"], torch.float32],
+    ids=lambda value: type(value).__name__,
+)
 def test_a_value_that_would_not_come_back_the_same_is_refused_with_a_remedy(value):
     replay, written = ReplayBuffer(), steps(2, next={"odd": NonTensorData(value, [2])})
     with pytest.raises(rb.SchemaError, match=r'"next/odd".*exclude'):
@@ -232,3 +236,15 @@ def test_a_buffer_with_the_released_fields_is_read_and_written_as_before():
     with pytest.warns(UserWarning, match='"task"'), pytest.warns(UserWarning, match='"agents"'):
         replay.extend(written)
     assert len(replay) == 2
+
+
+def test_other_writers_may_share_a_buffer_whose_steps_lacked_flags():
+    observation = torch.zeros(2, 3)
+    after = {"observation": observation + 1, "reward": torch.ones(2, 1)}
+    after["done"] = after["terminated"] = torch.zeros(2, 1, dtype=torch.bool)
+    replay = ReplayBuffer()
+    replay.extend(TensorDict({"observation": observation, "next": after}, [2]))
+    assert "_tensordict" in replay.buffer.spec.schema
+    flags = {"terminated": [False], "truncated": [False]}
+    replay.buffer.store({"obs": [[5.0] * 3], "next_obs": [[6.0] * 3], "reward": [1.0], **flags})
+    assert set(replay.sample(64)["observation"][:, 0].tolist()) == {0, 5}

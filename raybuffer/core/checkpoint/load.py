@@ -4,6 +4,7 @@ import dataclasses
 
 from raybuffer.core.checkpoint.manifest import MANIFEST, Manifest
 from raybuffer.core.checkpoint.segments import read_chunks
+from raybuffer.core.checks import warn
 from raybuffer.core.errors import CheckpointError, ConfigError, StorageFull
 from raybuffer.core.field import flatten, label
 from raybuffer.core.memory.regions import Memory
@@ -69,6 +70,12 @@ def _load_shard(manifest: Manifest, ring: Ring) -> None:
         ring.state.head = ring.state.tail = max(saved.counters.head - rows, 0) % ring.table.slots
         for chunk in read_chunks(manifest, ring.shard, ring.layout, rows):
             ring.append(chunk)
+        is_cut_again = manifest.version == 1 and any(c.run for c in ring.layout.outside)
+        if is_cut_again and ring.size < rows and ring.spec.max_bytes == manifest.spec.max_bytes:
+            warn(
+                f"Only the newest {ring.size:,} of {rows:,} rows fit max_bytes, now that a last "
+                f"axis of the size `frames` is taken for the stack. Load with a larger max_bytes."
+            )
     ring.state.next_id = leap_from(saved.counters.next_id)
     if ring.spec.capacity == manifest.spec.capacity:
         ring.state.written = max(saved.counters.written, ring.size)

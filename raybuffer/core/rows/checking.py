@@ -1,17 +1,20 @@
 """Checking users' rows against a layout."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from raybuffer.core.checks import shown
 from raybuffer.core.errors import SchemaError
-from raybuffer.core.field import MAX_FIELD_BYTES, Key, label
+from raybuffer.core.field import MAX_FIELD_BYTES, Key, holds_nothing, label
 from raybuffer.core.rows.converting import cast, field_array, is_tensor, refusal, unwrapped
 from raybuffer.core.rows.groups import named_fields, parts_of
 from raybuffer.core.rows.layout import Column, Layout
 from raybuffer.core.rows.text import encoded
 from raybuffer.core.rows.tuples import warn_of_tuple
+
+_LEFT_OUT = object()
 
 
 def leaves(layout: Layout, rows: Any) -> list[Any]:
@@ -19,8 +22,10 @@ def leaves(layout: Layout, rows: Any) -> list[Any]:
     found: dict[Key, Any] = {}
     _collect(layout, named_fields(rows), (), found)
     if len(found) < len(layout.columns):
-        raise refusal(next(key for key in layout.fields if key not in found), "it is missing")
-    return [found[key] for key in layout.fields]
+        for key, field in layout.fields.items():
+            if key not in found and not (found and holds_nothing(field)):
+                raise refusal(key, "it is missing")
+    return [found.get(key, _LEFT_OUT) for key in layout.fields]
 
 
 def _collect(layout: Layout, group: Any, prefix: Key, found: dict[Key, Any]) -> None:
@@ -59,6 +64,8 @@ def plain_values(layout: Layout, rows: Any) -> list[np.ndarray] | None:
 
 def one_value(column: Column, value: Any) -> np.ndarray:
     """One row's value of a field, in the field's dtype."""
+    if value is _LEFT_OUT:
+        return np.empty(column.shape, column.dtype)
     if column.text:
         value = encoded(column.key, column.text, unwrapped(column.key, value))
     is_plain = type(value) is np.ndarray and value.dtype is column.dtype
@@ -85,8 +92,12 @@ def many_values(
     tensors that need no conversion stay on their device.
     """
     counted: tuple[Column, tuple[int, ...]] | None = None
-    values = []
-    for column, value in zip(layout.columns, leaves(layout, rows), strict=True):
+    values = leaves(layout, rows)
+    left_out = []
+    for index, (column, value) in enumerate(zip(layout.columns, values, strict=True)):
+        if value is _LEFT_OUT:
+            left_out.append((index, column))
+            continue
         if column.axes:
             leading, value = _varying(column, value, axes)
         else:
@@ -98,8 +109,10 @@ def many_values(
                 f'{_count(leading)} rows, but field "{label(counted[0].key)}" '
                 f"has {_count(counted[1])}",
             )
-        values.append(value)
+        values[index] = value
     assert counted is not None
+    for index, column in left_out:
+        values[index] = np.empty((math.prod(counted[1]), *column.shape), column.dtype)
     return counted[1], values
 
 
@@ -112,18 +125,13 @@ def _fixed(column: Column, value: Any, axes: int, keep_tensors: bool) -> tuple[A
         raise refusal(column.key, f"shape {shape} lacks the leading axes that count rows")
     if shape[axes:] != column.shape:
         raise _wrong_shape(column, shape[axes:])
-    if axes and type(value) is tuple and _may_be_parts(value, shape):
-        warn_of_tuple(column.key, value)
+    if axes and type(value) is tuple and len(shape) > 1 and shape[0] == shape[1] > 1:
+        warn_of_tuple(column.key, value)  # transposed, it would fit as well
     if not stays:
         array = cast(column.key, array, column.dtype)
     if axes != 1:
         array = array.reshape(int(np.prod(shape[:axes])), *column.shape)
     return shape[:axes], array
-
-
-def _may_be_parts(value: tuple[Any, ...], shape: tuple[int, ...]) -> bool:
-    """Whether a tuple of arrays would have the right shape if it were transposed, too."""
-    return len(shape) > 1 and shape[0] == shape[1] > 1 and hasattr(value[0], "shape")
 
 
 def _varying(column: Column, value: Any, axes: int) -> tuple[tuple[int, ...], list[np.ndarray]]:

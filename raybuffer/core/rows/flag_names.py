@@ -8,17 +8,21 @@ _NAMES = {
     "truncated": ("truncated", "truncation", "trunc", "timeout", "timedout", "timelimittruncated"),
     # Either of those
     "done": (
-        *("done", "last", "reset", "endofepisode"),
-        *("episodeterminal", "episodeend", "episodedone", "episodeover"),
+        *("done", "last", "reset", "endofepisode", "d", "end", "ended", "finished", "gameover"),
+        *("episodeterminal", "episodeend", "episodeended", "episodedone", "episodeover"),
     ),
     # True on an episode's first step
     "starts": ("episodestart", "first", "init", "steptype"),
     # Zero on a terminal step
-    "continues": ("notdone", "notterminal", "nonterminal", "cont", "continue", "discount", "mask"),
+    "continues": (
+        *("notdone", "notterminal", "nonterminal"),
+        *("cont", "continue", "discount", "mask", "badmask"),
+    ),
 }
 _MEANINGS = {name: meaning for meaning, names in _NAMES.items() for name in names}
 # These have other uses too, as in "last_action", "reset_pose" and "action_mask".
 _LOOSE = {"term", "last", "reset", "first", "init", "cont", "continue", "discount", "mask"}
+_LOOSE |= {"d", "end", "ended", "finished", "gameover", "badmask"}
 _FILLERS = {"is", "was", "has", "next", "env", "buf", "flag", "flags"}
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
 

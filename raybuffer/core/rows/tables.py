@@ -88,16 +88,23 @@ def _named(names: Iterable[Any], columns: Iterable[Any]) -> dict[Any, Any]:
 def _from_pandas(column: Any) -> np.ndarray:
     if hasattr(column.dtype, "pyarrow_dtype"):
         return column_values(sys.modules["pyarrow"].array(column))
-    if not column.isna().any():
-        return np.asarray(column)
-    if not (isinstance(column.dtype, np.dtype) and column.dtype.kind in "fc"):
+    has_gaps = column.isna().any()
+    if has_gaps and not (isinstance(column.dtype, np.dtype) and column.dtype.kind in "fc"):
         raise missing()
+    values = np.asarray(column)
+    if not has_gaps and not (values.dtype == object and any(map(_holds_nan, values))):
+        return values
     warn(
         f"The pandas column {shown(getattr(column, 'name', None))} holds NaN, which is also how "
         f"pandas marks a missing float. It is stored as NaN. Fill it in, or pass column.to_numpy() "
         f"if NaN is meant."
     )
-    return np.asarray(column)
+    return values
+
+
+def _holds_nan(cell: Any) -> bool:
+    """Arrow's `to_pandas` makes a null inside a list into NaN."""
+    return isinstance(cell, np.ndarray) and cell.dtype.kind == "f" and bool(np.isnan(cell).any())
 
 
 def _from_arrow(array: Any) -> np.ndarray:

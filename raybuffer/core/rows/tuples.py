@@ -11,7 +11,7 @@ import numpy as np
 
 from raybuffer.core.checks import warn
 from raybuffer.core.field import MAX_DEPTH, Key, label
-from raybuffer.core.rows.converting import is_group, to_array
+from raybuffer.core.rows.converting import is_group, refusal, to_array
 
 
 class TupleReading:
@@ -19,25 +19,44 @@ class TupleReading:
 
     def __init__(self, values: Iterable[Any], leading: int, count: int | None) -> None:
         plain = [value for value in values if not _is_compound(value)]
-        self._leading = leading
+        self._leading, self._is_vector_step = leading, count is not None
         self._count = count or next((n for n in map(_length, plain) if n is not None), None)
-        self._is_zipped = bool(plain) and all(isinstance(value, tuple) for value in plain)
+        # A vector environment gives text in a tuple too, but never numbers.
+        self._is_zipped = any(isinstance(value, tuple) and forms_array(value) for value in plain)
 
     def splits(self, key: Key, value: tuple[Any, ...]) -> bool:
         """Whether the tuple holds parts, each of which is a field."""
         if not self._leading:
             return not forms_array(value)
-        if not _is_compound(value) or len(lengths := _part_lengths(value, 0)) != 1:
-            return any(map(is_group, value))
-        length = lengths.pop()
-        if length is None or self._count not in (None, length):
+        if not _is_compound(value):
             return False
-        if not forms_array(value) or self._count not in (None, len(value)):
+        lengths = _part_lengths(value, 0)
+        length = lengths.pop() if len(lengths) == 1 else None
+        may_be_parts = length is not None and self._count in (None, length)
+        may_be_rows = self._count in (None, len(value))
+        if not forms_array(value):
+            if not may_be_parts or (may_be_rows and self._is_zipped):
+                raise refusal(
+                    key,
+                    "a tuple holds the parts of one value, each with an entry for every row. "
+                    "Pass rows as a list. If their size varies, declare that with None in the "
+                    "Field's shape",
+                )
             return True
-        if length == len(value):
-            return not self._is_zipped and not all(isinstance(part, tuple) for part in value)
-        warn_of_tuple(key, value)
-        return False
+        if not (may_be_parts and may_be_rows):
+            return may_be_parts
+        if length != len(value):
+            warn_of_tuple(key, value)
+            return False
+        if self._is_zipped or all(isinstance(part, tuple) for part in value):
+            return False  # and its check warns
+        if not self._is_vector_step:
+            warn(
+                f'field "{label(key)}": a tuple of {len(value)} arrays was read as the parts of a '
+                f"Tuple observation, but could be {len(value)} rows. Pass rows as a list, and "
+                f'parts as a dict: {{"0": ..., "1": ...}}.'
+            )
+        return True
 
 
 def forms_array(value: tuple[Any, ...]) -> bool:

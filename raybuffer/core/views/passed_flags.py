@@ -3,6 +3,8 @@
 They are not taken as flags, since that would change what a working program draws.
 """
 
+import math
+import re
 from typing import TYPE_CHECKING
 
 from raybuffer.core.checks import warn
@@ -23,6 +25,8 @@ _COVERED_BY = {
     "continues": [{"terminated"}, {"done"}],
 }
 _MOST_NAMED = 4
+# What a number is, if its name has a flag's and one of these, as "terminal_reward" has.
+_QUANTITY = re.compile("rew|return|obs|state|value|cost|penalty|bonus|prob|count|step|loss", re.I)
 
 
 def warn_of_passed_flags(spec: "Spec") -> None:
@@ -54,15 +58,15 @@ def _passed_flags(layout: Layout) -> dict[Key, str]:
 
 
 def _meaning(key: Key, field: Field) -> str | None:
-    is_image = sum(size != 1 for size in field.shape) > 1 and field.dtype.kind != "b"
-    if is_text(field.dtype) or is_image:
+    is_image = math.prod(size or 1 for size in field.shape) > 256 and len(field.shape) > 1
+    if is_text(field.dtype) or (is_image and field.dtype.kind != "b"):
         return None
     for name in reversed(label(key).replace(".", "/").split("/")):
         meaning = meaning_of(name)
         if meaning and (is_single(field) or not is_loose(name)):
             return meaning
-    # A number with such a word in its name, as "terminal_reward" has, is seldom a flag.
-    return meaning_within(label(key)) if field.dtype.name in ("bool", "uint8") else None
+    may_be_flag = field.dtype.kind == "b" or (is_single(field) and not _QUANTITY.search(label(key)))
+    return meaning_within(label(key)) if may_be_flag else None
 
 
 def _remedy(layout: Layout, key: Key, passed: dict[Key, str]) -> str:

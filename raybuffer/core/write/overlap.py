@@ -49,7 +49,8 @@ class OverlapCheck:
                     f'field "{label(column.key)}": frames={column.parts} saves no memory, so the '
                     f"buffer will outgrow its footprint. Each row must hold the frames of the row "
                     f"before, less the first, along the {'last' if column.run else 'first'} axis. "
-                    f"Write the steps in order, with writer() or stream=, or drop frames=."
+                    f"Write the steps in order, with writer() or stream=; give the stack a first "
+                    f"or last axis of size {column.parts}; or drop frames=."
                 )
 
 
