@@ -13,6 +13,7 @@ from raybuffer.core.field import flatten, label
 from raybuffer.core.memory.machine import size_text
 from raybuffer.core.rows.layout import layout_of
 from raybuffer.core.spec import spec_to_json
+from raybuffer.core.views.passed_flags import warn_of_passed_flags
 
 
 @click.command()
@@ -25,6 +26,7 @@ def plan(config: str, as_json: bool) -> None:
     """
     loaded = rb.load_config(config)
     spec, placement = loaded.spec, loaded.placement
+    warn_of_passed_flags(spec)
     needs = None if spec.schema is None else rb.footprint(spec)
     if as_json:
         sizes = dataclasses.asdict(needs) if needs else None
@@ -37,7 +39,7 @@ def plan(config: str, as_json: bool) -> None:
     total = str(needs or "not known: the config has no schema")
     if needs and spec.schema:
         each.insert(0, f"{size_text(needs.expected / placement.shards)} of {place}")
-        if any(None in field.shape for field in flatten(spec.schema).values()):
+        if any(column.axes for column in layout_of(spec.schema).columns):
             bound = f"up to {size_text(needs.most)} in all" if needs.most else "without bound"
             total = f"{size_text(needs.expected)} and the fields whose size varies, {bound}"
     rows = [

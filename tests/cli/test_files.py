@@ -133,3 +133,12 @@ def test_import_of_something_else_names_it_and_writes_nothing(run, config, tmp_p
         "notes.npz" in run("import", config("hi", "notes.npz"), tmp_path / "out", status=1).stderr
     )
     assert not (tmp_path / "out").exists()
+
+
+def test_plan_knows_that_text_varies_and_warns_of_a_flag_without_a_role(run, config):
+    file = config(
+        "capacity: 100\nview: {kind: window, length: 2}\n"
+        "schema: {task: {shape: [], dtype: str}, dones: {shape: [], dtype: bool}}"
+    )
+    with pytest.warns(UserWarning, match='"dones"'):
+        assert "size varies" in run("plan", file).stdout
