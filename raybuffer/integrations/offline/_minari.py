@@ -10,6 +10,7 @@ import numpy as np
 from raybuffer.core.field import Key
 from raybuffer.integrations._common import needs_extra
 from raybuffer.integrations._steps import leaves
+from raybuffer.integrations.offline._files import files_in
 from raybuffer.integrations.offline._layouts import LAYOUTS
 from raybuffer.integrations.offline._source import BadDataset, Column, objects
 from raybuffer.integrations.offline._tables import Dataset, Table
@@ -24,11 +25,11 @@ def minari_directory(path: Path) -> Path | None:
 
 
 def _is_minari(folder: Path) -> bool:
-    """Other folders have a `metadata.json` too."""
-    if not (metadata := folder / "metadata.json").is_file():
+    """Folders of other tools' files may have a `metadata.json` too."""
+    if not (folder / "metadata.json").is_file():
         return False
     has_episodes = (folder / "main_data.hdf5").exists() or (folder / "0/metadata.json").exists()
-    return has_episodes or b'"data_format"' in metadata.read_bytes()
+    return has_episodes or not files_in(folder)
 
 
 def installed_directory(dataset_id: str) -> Path | None:
