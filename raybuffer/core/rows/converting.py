@@ -80,9 +80,23 @@ def _for_numpy(value: Any, depth: int) -> Any:
         raise Unusable(f"its lists nest deeper than the limit of {_DEEPEST}")
     if is_missing(value):
         raise missing()
-    if isinstance(value, list | tuple) and value and not np.isscalar(value[0]):
-        return [_for_numpy(item, depth + 1) for item in value]
-    return value
+    if not isinstance(value, list | tuple) or all(map(np.isscalar, _telling(value))):
+        return value
+    items = [_for_numpy(item, depth + 1) for item in value]
+    if len(set(map(_outline, items))) > 1:
+        raise ValueError("ragged")  # before NumPy 1.23 can warn of it
+    return items
+
+
+def _telling(values: Any) -> Any:
+    """The entries that show what all are. A tuple's may each be of another kind."""
+    return values if isinstance(values, tuple) else values[:1]
+
+
+def _outline(value: Any) -> tuple[int, ...]:
+    if isinstance(value, list | tuple):
+        return (len(value), *_outline(value[0])) if value else (0,)
+    return np.shape(value)
 
 
 def unwrapped(key: Key, value: Any) -> Any:
