@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import raybuffer as rb
 from raybuffer.config import loading
-from raybuffer.core.field import Name
+from raybuffer.core.field import ROLES, Name
 from raybuffer.core.views import VIEWS, View
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -279,7 +279,10 @@ fields = st.builds(
 # PyYAML leaves "<<" and "None" unquoted, which here mean a merge and nothing.
 names = st.text(min_size=1, max_size=8).filter(lambda name: name not in ("<<", "None"))
 schemas = st.dictionaries(
-    names, fields | st.dictionaries(names, fields, min_size=1, max_size=2), min_size=1, max_size=3
+    names.filter(lambda name: name not in ROLES),  # not every field can be an end flag
+    fields | st.dictionaries(names, fields, min_size=1, max_size=2),
+    min_size=1,
+    max_size=3,
 )
 specs = st.builds(
     rb.Spec,

@@ -132,3 +132,22 @@ def test_serving_and_loading_under_a_new_view_are_warned_of(serve, tmp_path):
         rb.Buffer.load(tmp_path, view=RETURNS)
     with pytest.warns(UserWarning, match='"dones"'):
         serve(rb.Spec(16, view=RETURNS), restore=tmp_path)
+
+
+@pytest.mark.parametrize("view", [RETURNS, rb.Window(2)], ids=["nstep", "window"])
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"done": rb.Field((3,), "bool")}, r"not shape \(3,\). Rename"),
+        ({"done": rb.Field((None,), "bool")}, r"not shape \(None,\). Rename"),
+        ({"done": rb.Field((), "str")}, "a bool or a number, not str. Rename"),
+        ({"done": rb.Field((), "bytes", compress="lz4")}, "a bool or a number, not bytes. Rename"),
+        ({"done": rb.Field((), "bool", compress="lz4")}, "Leave out its compress"),
+        ({"over": rb.Field((1,), "bool", role="done", compress="lz4")}, "Leave out its compress"),
+        ({"done": rb.Field((), "bool", next_of="was"), "was": FLAG}, "any next_of"),
+        ({"done": FLAG, "then": rb.Field((), "bool", next_of="done")}, "any next_of"),
+    ],
+)
+def test_a_field_that_cannot_be_an_end_flag_is_refused_for_its_own_cause(view, fields, cause):
+    with pytest.raises(rb.ConfigError, match=f'"{next(iter(fields))}" marks the end.*{cause}'):
+        spec_with(fields, view)

@@ -6,7 +6,7 @@ from typing import ClassVar, Protocol
 import numpy as np
 
 from raybuffer.core.errors import ConfigError
-from raybuffer.core.field import Name, label
+from raybuffer.core.field import Field, Name, is_single, is_text, label
 from raybuffer.core.ring.eligibility import Eligibility
 from raybuffer.core.rows.layout import Column, Layout
 from raybuffer.core.views.selection import Selection
@@ -90,9 +90,8 @@ class Consecutive(View):
     def check_fields(self, layout: Layout) -> None:
         for key in layout.unusable_flags:
             raise ConfigError(
-                f'field "{label(key)}" marks the end of an episode, so it needs one value a row, '
-                f"not shape {layout.fields[key].shape}. "
-                f"Rename it, or give its role to another field."
+                f'field "{label(key)}" marks the end of an episode, '
+                f"so it {_flag_requirement(layout.fields[key])}."
             )
 
     def eligibility(self, stored: Stored, takes_rows: bool) -> Eligibility:
@@ -100,3 +99,13 @@ class Consecutive(View):
 
         tiles = takes_rows and self.steps > 1  # a row that leaves can be in only one sample
         return Chains(stored.slots, self.span, self.serves_tails, self.crosses_episodes, tiles)
+
+
+def _flag_requirement(field: Field) -> str:
+    """What an unusable end flag lacks, and the remedy."""
+    remedy = "Rename it, or give its role to another field"
+    if is_text(field.dtype):
+        return f"needs a bool or a number, not {field.dtype.name}. {remedy}"
+    if not is_single(field):
+        return f"needs one value a row, not shape {field.shape}. {remedy}"
+    return "must be stored plainly. Leave out its compress, and any next_of that involves it"
