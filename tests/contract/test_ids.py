@@ -11,7 +11,7 @@ import torch
 import raybuffer as rb
 from raybuffer.core.ring import ids as id_bits
 from tests.contract.holders import BOTH, held_by
-from tests.contract.rows import chances, steps
+from tests.contract.rows import chances, direct_sample, next_batches, steps
 
 SPEC = rb.Spec(64, sampler=rb.Prioritized(), seed=0)
 
@@ -53,6 +53,21 @@ def test_a_restored_buffer_keeps_its_ids_and_not_those_given_after_the_save(make
         restored.store(steps([t]))
     assert restored.get(saved)["obs"].tolist() == [0, 1, 2, 3]
     assert_names_nothing(restored, later)
+
+
+@held_by("unseeded")
+@pytest.mark.parametrize("first_id", [0, 1000 << id_bits.COUNT_BITS], ids=["low", "high"])
+def test_restored_rows_are_read_from_shared_memory_whatever_their_ids(
+    make, tmp_path, monkeypatch, first_id
+):
+    monkeypatch.setattr("raybuffer.core.ring.ring.first_id", lambda shard: first_id)
+    saved = rb.Buffer(rb.Spec(8))
+    saved.store(steps(range(8)))
+    saved.store(steps(range(8, 11)))  # so that the oldest row is not in the first slot
+    saved.save(tmp_path)
+    restored = make.restore(tmp_path, saved.spec)
+    for batch in (direct_sample(restored, 500), *next_batches(restored, 500, 4)):
+        assert set(batch["obs"].tolist()) == set(range(3, 11))
 
 
 def test_copies_share_their_old_ids_and_no_new_one():

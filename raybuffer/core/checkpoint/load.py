@@ -68,6 +68,8 @@ def _load_shard(manifest: Manifest, ring: Ring) -> None:
         rows = min(saved.rows, most)
         # Each row goes back to its old slot, so that prioritized draws go on as they would have.
         ring.state.head = ring.state.tail = max(saved.counters.head - rows, 0) % ring.table.slots
+        # An empty ring tells readers that all ids before its next are gone, and these are not.
+        ring.state.next_id = ring.shard << SHARD_SHIFT
         for chunk in read_chunks(manifest, ring.shard, ring.layout, rows):
             ring.append(chunk)
         is_cut_again = manifest.version == 1 and any(c.run for c in ring.layout.outside)
