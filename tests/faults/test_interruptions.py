@@ -189,6 +189,13 @@ def close_after_ray():
         if ray.is_initialized():
             client.background.soon(stay_inside_ray)
 
+    def drop_refs(refs):
+        if not ray.is_initialized():
+            refs.pop()
+        if refs:
+            client.background.loop.call_later(0.001, drop_refs, refs)
+
+    client.background.soon(drop_refs, [ray.put(0) for _ in range(1000)])
     client.background.soon(stay_inside_ray)
     ray.shutdown()
     for call in (writer.close, replay.stats, lambda: len(replay), lambda: next(batches)):

@@ -9,11 +9,14 @@ import contextlib
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from functools import cache, partial
 from typing import Any, Generic, TypeVar
 
 Value = TypeVar("Value")
+
+_STOPPING_SECONDS = 5
 
 
 class Bell(set[Callable[[], Any]]):
@@ -118,6 +121,20 @@ def of_this_process() -> Background:
     loop = asyncio.SelectorEventLoop()
     threading.Thread(target=loop.run_forever, name="raybuffer", daemon=True).start()
     return Background(loop)
+
+
+def stand_still_until(is_over: Callable[[], bool]) -> None:
+    """Returns once this process's background thread, if it has one, has stopped."""
+    has_stopped = threading.Event()
+
+    def stand_still() -> None:
+        has_stopped.set()
+        while not is_over():
+            time.sleep(0.005)
+
+    if of_this_process.cache_info().currsize:
+        of_this_process().soon(stand_still)
+        has_stopped.wait(_STOPPING_SECONDS)
 
 
 if hasattr(os, "register_at_fork"):  # a child has no threads but its own

@@ -17,7 +17,7 @@ from raybuffer.core.errors import Closed, Error
 from raybuffer.service import notices
 from raybuffer.service.carriers import Carrier, frames
 from raybuffer.service.carriers.sockets import Door, SocketCarrier
-from raybuffer.service.client.background import Background, Bell
+from raybuffer.service.client.background import Background, Bell, stand_still_until
 from raybuffer.service.protocol import SHUT_DOWN, Call, Reply, Unreachable
 from raybuffer.service.recipe import Recipe, find_actor, is_through_client, is_up
 from raybuffer.service.shared_memory import Whereabouts
@@ -43,6 +43,10 @@ def _disconnect(*args: Any, disconnect: Any = worker.disconnect, **kwargs: Any) 
     with _USING_RAY:
         _links.clear()
         disconnect(*args, **kwargs)
+    # Even dropping a ref enters Ray, until its core worker is gone or there is a new one.
+    stand_still_until(
+        lambda: not hasattr(worker.global_worker, "core_worker") or ray.is_initialized()
+    )
 
 
 worker.disconnect = _disconnect
