@@ -3,6 +3,7 @@
 import pytest
 import ray
 import torch
+from hypothesis.internal.conjecture import providers
 
 import raybuffer as rb
 from raybuffer.service.cluster import private_ray
@@ -11,6 +12,8 @@ from raybuffer.service.handle import Handle
 
 def pytest_configure():
     torch.set_num_threads(1)
+    # Hypothesis also draws the literals of our imported modules, which vary with the tests' order.
+    providers.is_local_module_file = lambda path: False
 
 
 def pytest_collection_modifyitems(items):
