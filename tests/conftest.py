@@ -8,6 +8,7 @@ from hypothesis.internal.conjecture import providers
 import raybuffer as rb
 from raybuffer.service.cluster import private_ray
 from raybuffer.service.handle import Handle
+from tests.gpu.stand_in import installed, is_installed
 
 
 def pytest_configure():
@@ -34,6 +35,20 @@ def ray_session(pytestconfig):
 
 
 @pytest.fixture
+def stand_in():
+    """The `Machine` of a stand-in for CUDA."""
+    with installed() as machine:
+        yield machine
+
+
+@pytest.fixture(params=["stand_in", pytest.param("real", marks=pytest.mark.cuda)])
+def any_gpu(request):
+    """Runs a test on the stand-in, and on a real GPU if there is one."""
+    if request.param == "stand_in":
+        request.getfixturevalue("stand_in")
+
+
+@pytest.fixture
 def serve(ray_session):
     """`rb.serve`, shut down after the test."""
     handles = []
@@ -47,7 +62,7 @@ def serve(ray_session):
         handle.shutdown()
 
 
-_IDLE = {}  # services, by their shards and storage
+_IDLE = {}  # services, by their shards, their storage and whether that is a stand-in
 
 
 def _end_idle(storage):
@@ -82,7 +97,7 @@ def pooled(ray_session):
     def take(spec, shards=1, restore=None, reuse=False):
         if reuse:
             give_back()
-        key = shards, spec.storage
+        key = shards, spec.storage, spec.storage == "cuda" and is_installed()
         idle = _IDLE.get(key)
         old = (
             idle.pop()

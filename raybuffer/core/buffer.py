@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import tempfile
-from functools import lru_cache
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,8 @@ from raybuffer.core.ring.limit import (
 from raybuffer.core.ring.opening import open_ring
 from raybuffer.core.ring.ring import Ring
 from raybuffer.core.rows.chunk import Chunk
+from raybuffer.core.rows.gpu_encoding import Held, encode_on_gpu
+from raybuffer.core.rows.gpu_values import is_on_host
 from raybuffer.core.rows.layout import Layout
 from raybuffer.core.spec import Spec, View, device_of, with_layout
 from raybuffer.core.stats import ShardStats, Stats
@@ -103,7 +105,7 @@ class Buffer(Verbs):
 
     def _use(self, ring: Ring) -> None:
         self._ring, self._spec, self._layout = ring, ring.spec, ring.layout
-        self._keeps_tensors = device_of(ring.spec.storage) is not None
+        self._is_on_gpu = device_of(ring.spec.storage) not in (None, "cpu")
         self._is_direct = allows_direct(ring)
 
     def _settled(self) -> Ring:
@@ -154,6 +156,21 @@ class Buffer(Verbs):
         stop = self._ring.state.next_id
         return torch.from_numpy(np.arange(stop - count, stop)) if want_ids else None
 
+    def _encode(
+        self, layout: Layout, values: list[Any], keys: np.ndarray, lanes: np.ndarray
+    ) -> Chunk:
+        if not self._is_on_gpu or not len(lanes) or is_on_host(values):
+            return super()._encode(layout, values, keys, lanes)
+        ring, held = self._settled(), None
+        if layout is not ring.layout:
+            return encode_on_gpu(
+                layout, values, keys, lanes, usable_device(ring.spec.storage), None
+            )
+        if layout.shares_parts:
+            last = ring.streams.last(keys, ring.state.tail)
+            held = Held(ring.table.refs_at(last), ring.table.storage.blobs)
+        return encode_on_gpu(layout, values, keys, lanes, ring.table.storage.device, held)
+
     def _write(self, chunk: Chunk, timeout: float | None, want_ids: bool) -> torch.Tensor | None:
         self._settled()
         if len(chunk):
@@ -183,19 +200,27 @@ class Buffer(Verbs):
     def _update(self, ids: np.ndarray, priorities: np.ndarray) -> None:
         self._settled().update_priorities(ids, priorities)
 
-    def _select(self, n: int, view: View) -> Selection:
+    def _draw(self, n: int, view: View, timeout: float | None, delivery: Delivery) -> Any:
+        return self._drawn(n, view, self._deliver, delivery)
+
+    def _drawn(self, n: int, view: View, deliver: Callable[..., Any], *arguments: Any) -> Any:
+        """Gives `deliver(view, selection, *arguments)`. If that fails, nothing was taken."""
         ring = self._settled()
         census = ring.census(view)
         if not batches_allowed(self._spec, census, n, 1):
             ring.wanted = census.drawable + lacking(self._spec, census, n)
             raise NotReady(why_read_waits(self._spec, view, census, n))
         ring.wanted = 0
-        ring.state.sampled += n
-        ring.state.drawn += n
-        return ring.draw(n, view)
-
-    def _draw(self, n: int, view: View, timeout: float | None, delivery: Delivery) -> Any:
-        return self._deliver(view, self._select(n, view), delivery)
+        state = ring.state
+        before = state.tail, state.takes
+        try:
+            result = deliver(view, ring.draw(n, view), *arguments)
+        except Exception:  # such as a GPU that is out of memory
+            ring.put_back(*before)
+            raise
+        state.sampled += n
+        state.drawn += n
+        return result
 
     def _fetch(self, request: Fetch, delivery: Delivery) -> Any:
         selection, _, evicted = fetch(self._settled(), request)
@@ -219,14 +244,12 @@ class Buffer(Verbs):
     def _batches(
         self, n: int, prefetch: int | None, device: str | None, timeout: float | None
     ) -> Batches:
-        def read() -> Batch:
-            view = self._spec.view
-            selection, storage = self._select(n, view), self._ring.table.storage
-            return assembler(storage.layout, view, n, None)(
-                (Part(storage, selection),), self._beta()
-            )
+        def assemble(view: View, selection: Selection, move: Callable[[Batch], Batch]) -> Batch:
+            storage = self._ring.table.storage
+            make = assembler(storage.layout, view, n, None)
+            return move(make((Part(storage, selection),), self._beta()))
 
-        return Batches(device, read)
+        return Batches(device, lambda move: self._drawn(n, self._spec.view, assemble, move))
 
     def _writer(self, streams: int | None, timeout: float | None) -> Writer:
         writer = Writer(self, streams, shards=1)
@@ -234,11 +257,7 @@ class Buffer(Verbs):
         return writer
 
     def _device(self, device: Any) -> str | None:
-        if device is None:
-            return None
-        return _device_name(
-            device if isinstance(device, str | torch.device | int) else repr(device)
-        )
+        return None if device is None else str(usable_device(device))
 
 
 class _LocalSink:
@@ -247,7 +266,7 @@ class _LocalSink:
     def __init__(self, buffer: Buffer, writer: Writer) -> None:
         self._buffer, self._writer = buffer, writer
         self._serial = 0
-        self.travels = buffer._keeps_tensors
+        self.travels = buffer._is_on_gpu
         self.may_refuse = buffer._spec.sampler.takes_rows
 
     def admit(self) -> int:
@@ -272,11 +291,6 @@ class _LocalSink:
         self._buffer._unsent.pop(self._writer, None)
 
 
-@lru_cache
-def _device_name(device: Any) -> str:
-    return str(usable_device(device))
-
-
 def _memory_for(spec: Spec) -> Any:
     if device := device_of(spec.storage):
         usable_device(device)
@@ -293,5 +307,5 @@ def _load(path: Any, changes: dict[str, Any]) -> Ring:
     manifest = read_manifest(checks.absolute("path", path))
     spec = dataclasses.replace(manifest.spec, **changes)
     ring = load_ring(manifest, spec, _memory_for(spec))
-    ring.cut([key for key in ring.open_streams if key > 0])  # their writers are gone
+    ring.cut([key for key in ring.streams.positions() if key > 0])  # their writers are gone
     return ring

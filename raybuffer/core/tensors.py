@@ -1,5 +1,6 @@
 """The small bridge between NumPy and torch."""
 
+import os
 from functools import lru_cache
 from typing import Any
 
@@ -8,12 +9,19 @@ import torch
 
 from raybuffer.core.checks import shown
 from raybuffer.core.errors import ConfigError
-from raybuffer.core.field import is_bfloat16
+from raybuffer.core.field import dtype_of, is_bfloat16
+
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 @lru_cache
 def torch_dtype(dtype: np.dtype) -> torch.dtype:
     return getattr(torch, dtype.name)
+
+
+@lru_cache
+def numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    return dtype_of(dtype)
 
 
 def as_tensor(array: np.ndarray) -> torch.Tensor:
@@ -27,8 +35,7 @@ def as_tensor(array: np.ndarray) -> torch.Tensor:
 
 def signed(tensor: torch.Tensor) -> torch.Tensor:
     """torch indexes few of its unsigned dtypes, but the same bits are as good."""
-    twins = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-    return tensor.view(twins[tensor.dtype]) if tensor.dtype in twins else tensor
+    return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
 
 
 def parse_device(device: Any) -> torch.device:
@@ -39,22 +46,33 @@ def parse_device(device: Any) -> torch.device:
 
 
 def usable_device(device: Any) -> torch.device:
-    """The device, if this process has it."""
+    """The device, if this process has it. "cuda" is this thread's current GPU."""
     found = parse_device(device)
     if found.type != "cuda":
         return found
-    build = f"torch {torch.__version__} is built for CUDA {torch.version.cuda}"
     if (found.index or 0) >= (count := torch.cuda.device_count()):
-        build = build if torch.version.cuda else f"torch {torch.__version__} has no CUDA"
-        raise ConfigError(f'"{found}" needs a CUDA GPU, but this process sees {count} ({build}).')
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
+        hidden = "" if hidden is None else f", and CUDA_VISIBLE_DEVICES is {hidden!r}"
+        raise ConfigError(
+            f'"{found}" needs a CUDA GPU, but this process sees {count} ({_build()}{hidden}).'
+        )
     try:
         torch.cuda.init()  # GPUs are counted without it, even under a driver that is too old
     except RuntimeError as error:
-        raise ConfigError(
-            f'"{found}" cannot be used: {error} ({build}. If the NVIDIA driver is older than '
-            f"that, update it, or install a torch for an older CUDA.)"
-        ) from None
-    return found
+        raise unusable(found, error) from None
+    return torch.device("cuda", torch.cuda.current_device()) if found.index is None else found
+
+
+def unusable(device: torch.device, error: RuntimeError) -> ConfigError:
+    return ConfigError(
+        f'"{device}" cannot be used: {error} ({_build()}. If the NVIDIA driver or the GPU does not '
+        f"suit that, update the driver, or install another build of torch.)"
+    )
+
+
+def _build() -> str:
+    cuda = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "has no CUDA"
+    return f"torch {torch.__version__} {cuda}"
 
 
 def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

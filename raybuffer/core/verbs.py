@@ -23,6 +23,7 @@ from raybuffer.core.rows.checking import many_values
 from raybuffer.core.rows.chunk import CUT, ENDED, Chunk
 from raybuffer.core.rows.converting import to_ids, to_priorities
 from raybuffer.core.rows.encoding import encode
+from raybuffer.core.rows.gpu_values import on_host
 from raybuffer.core.rows.groups import has_no_rows
 from raybuffer.core.rows.inferring import infer_schema
 from raybuffer.core.rows.layout import Layout, layout_of
@@ -49,7 +50,7 @@ class Verbs(ABC):
     _layout: Layout | None
     _shards = 1
     _stream_salt = b""
-    _keeps_tensors = False
+    _is_on_gpu = False  # whether its rows are on a GPU, in this process
     _epoch_seeds: np.random.Generator | None = None
     _seeds_shuffles = True  # whether a copy's shuffles start from the spec's seed too
 
@@ -327,19 +328,21 @@ class Verbs(ABC):
     def _chunk(self, rows: Any, priorities: Any, stream: Any) -> Chunk | None:
         keys = _ONE_PIECE if stream is None else self._stream_key(stream)
 
-        def check(layout: Layout) -> tuple[int, list[Any], np.ndarray | None]:
-            (n,), values = many_values(layout, rows, 1, self._keeps_tensors)
+        def check(layout: Layout) -> Chunk:
+            (n,), values = many_values(layout, rows, 1, keep_tensors=True)
             check_write_size(self._spec, self._shards, n)
-            return n, values, None if priorities is None else to_priorities(priorities, (n,))
+            given = None if priorities is None else to_priorities(priorities, (n,))
+            chunk = self._encode(layout, values, keys, np.zeros(n, np.int32))
+            chunk.priorities = given
+            return chunk
 
         if (fitted := self._fit(rows, (-1,), check)) is None:
             return None
-        layout, (n, values, given) = fitted
-        if given is not None and not self._takes_priorities():
-            given = None
-        chunk = encode(layout, values, keys, np.zeros(n, np.int32), given)
+        chunk = fitted[1]
+        if chunk.priorities is not None and not self._takes_priorities():
+            chunk.priorities = None
         self._check_max_bytes(chunk)
-        if stream is None and n:
+        if stream is None and (n := len(chunk)):
             view = self._spec.view
             if n < view.span and not (view.serves_tails and chunk.flags[-1] & ENDED):
                 checks.warn(
@@ -349,6 +352,12 @@ class Verbs(ABC):
             chunk.flags[-1] |= CUT
         self._overlap.look_at(chunk)
         return chunk
+
+    def _encode(
+        self, layout: Layout, values: list[Any], keys: np.ndarray, lanes: np.ndarray
+    ) -> Chunk:
+        """Packs what `many_values` gave. It may yet refuse a value that was on a GPU."""
+        return encode(layout, on_host(layout, values), keys, lanes)
 
     @cached_property
     def _overlap(self) -> OverlapCheck:

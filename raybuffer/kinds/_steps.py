@@ -51,16 +51,19 @@ def fit(step: Step, shapes: Shapes, prefix: Key = ()) -> Step:
 
 
 def _reshaped(key: Key, value: Any, shape: tuple[int, ...]) -> Any:
-    if not shape:  # the common cases first, for a Python number is the quickest to store
+    on_gpu = is_tensor(value) and value.is_cuda
+    if (
+        not shape and not on_gpu
+    ):  # the common cases first, for a Python number is the quickest to store
         if type(value) in (float, int, bool, str, bytes):
             return value
         if is_tensor(value) and value.numel() == 1:
             return value.item()
         if (text := _one_text(key, value)) is not None:
             return text
-    array = field_array(key, value)
+    array = value if on_gpu else field_array(key, value)
     differs_by_axis = array.shape == (1, *shape) or (1, *array.shape) == shape
-    is_single = array.size == 1 and shape in ((), (1,))
+    is_single = math.prod(array.shape) == 1 and shape in ((), (1,))
     return array.reshape(shape) if differs_by_axis or is_single else array
 
 

@@ -5,19 +5,22 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 
 from raybuffer.core import checks
 from raybuffer.core.batch import Batch
 from raybuffer.core.errors import ConfigError
 from raybuffer.core.field import Field, flatten, is_text, label, nest
-from raybuffer.core.rows.converting import cast, field_array
+from raybuffer.core.rows.converting import cast, field_array, stays_on_gpu
 from raybuffer.core.rows.inferring import schema_of
 from raybuffer.core.spec import Spec
+from raybuffer.core.transfers import uploaded
 from raybuffer.core.verbs import resolve
 from raybuffer.kinds._kind import Device, Kind, Storage
 from raybuffer.kinds._steps import Step, fit, following
 
 _FLOAT32 = np.dtype(np.float32)
+_PRICED = "reward", "cost"
 
 
 class OffPolicyBuffer(Kind):
@@ -129,12 +132,21 @@ class OffPolicyBuffer(Kind):
         step = fit(step, self._shapes)
         if "reward" not in step or "cost" not in step:
             return step
-        reward, cost = (
-            cast((name,), field_array((name,), step[name]), _FLOAT32) for name in ("reward", "cost")
+        gpu = next(
+            (step[name].device for name in _PRICED if stays_on_gpu(step[name], _FLOAT32)), None
         )
+        reward, cost = (_as_floats(name, step[name], gpu) for name in _PRICED)
         if reward.shape == cost.shape:
-            step["reward"] = reward - np.float32(self.penalty_coefficient) * cost
+            step["reward"] = reward - cost * np.float32(self.penalty_coefficient)
         return step
+
+
+def _as_floats(name: str, value: Any, gpu: Any) -> Any:
+    """On a GPU, a double is left for the buffer to narrow, which checks that it fits."""
+    if stays_on_gpu(value, _FLOAT32):
+        return value.to(gpu) if value.dtype is torch.float64 else value.to(gpu, torch.float32)
+    array = cast((name,), field_array((name,), value), _FLOAT32)
+    return array if gpu is None else uploaded([array], gpu)[0]
 
 
 def _schema_of_space(name: str, space: Any) -> Any:

@@ -20,8 +20,7 @@ def attach(exported: Any, device: torch.device) -> torch.Tensor:
     if exported is None:
         return torch.empty(0, dtype=torch.uint8, device=device)
     call = inspect.signature(rebuild_cuda_tensor).bind(*exported)
-    index = torch.cuda.current_device() if device.index is None else device.index
-    call.arguments["storage_device"] = index
+    call.arguments["storage_device"] = device.index
     try:
         return rebuild_cuda_tensor(*call.args)
     except RuntimeError as error:  # as between containers that share no IPC namespace

@@ -9,7 +9,8 @@ import torch
 from typing_extensions import Self
 
 from raybuffer.core.errors import Closed
-from raybuffer.core.spec import Spec
+from raybuffer.core.read.requests import Delivery
+from raybuffer.core.spec import Spec, View
 from raybuffer.core.tensors import parse_device, usable_device
 from raybuffer.service.client import background
 from raybuffer.service.client.client import Client
@@ -75,6 +76,13 @@ class Handle(Remote):
     def __repr__(self) -> str:
         name = "" if self.name is None else f"{self.name!r}, "
         return f"Handle({name}capacity {self._spec.capacity:,}, {self._shards} shards)"
+
+    def _draw(self, n: int, view: View, timeout: float | None, delivery: Delivery) -> Any:
+        if self._spec.sampler.takes_rows and delivery.device is not None:
+            usable_device(
+                delivery.device
+            )  # or the rows might be taken for a ref that none can open
+        return super()._draw(n, view, timeout, delivery)
 
     def _device(self, device: Any) -> str | None:
         """The ref may be meant for another process, so a GPU anywhere in the cluster will do."""

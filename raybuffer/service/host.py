@@ -108,7 +108,7 @@ class Host:
             durable = Durable(self.recipe, self.index, self.keeper)
             self.shard, self.obstacle = Shard(durable, self._mailbox, self.node), None
         except Error as error:  # raised from the constructor, it would end the actor for good
-            self.obstacle = error
+            self.obstacle = p.Failure.of(error).error()  # whose traceback holds no half-made ring
 
     async def _live(self, is_restart: bool) -> None:
         wait = Wait(None)

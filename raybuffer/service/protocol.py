@@ -78,6 +78,7 @@ class Samples(Message):
     sums: tuple[Array, ...]
     steps: Array | None
     slots: Array | None
+    spans: Array | None
     rows: tuple[Array, Array, Array] | None
     places: Array | None = None  # where each goes in its batch; None is in order
 
@@ -85,12 +86,14 @@ class Samples(Message):
     def of(cls, layout: str, chosen: Selection, rows: Packed | None, places: Any = None) -> Self:
         chances = np.asarray(chosen.probabilities)
         columns = chosen.ids, chosen.rows, chances, chosen.lasts, chosen.discounts
-        return cls(layout, columns, chosen.sums, chosen.steps, chosen.slots, rows, places)
+        more = chosen.sums, chosen.steps, chosen.slots, chosen.spans
+        return cls(layout, columns, *more, rows, places)
 
     def selection(self) -> Selection:
         ids, rows, chances, lasts, discounts = self.columns
         chances = chances if chances.ndim else chances.item()
-        return Selection(ids, rows, chances, lasts, discounts, self.sums, self.steps, self.slots)
+        more = self.sums, self.steps, self.slots, self.spans
+        return Selection(ids, rows, chances, lasts, discounts, *more)
 
 
 class Drawn(Message):

@@ -45,7 +45,7 @@ class Whereabouts(NamedTuple):
 
 
 def token_of(ring: Ring) -> tuple[int, int]:
-    """Names a ring's memory. An arena on a device moves when it grows, so its size counts."""
+    """Names a ring's memory. A device's overflow moves when it grows, so its size counts."""
     storage = ring.table.storage
     return ring.table.header.item(TOKEN), 0 if storage.device is None else len(storage.blobs)
 
@@ -76,7 +76,8 @@ def whereabouts(ring: Ring, table: Any, arena: Any, gpu: str | None) -> Whereabo
         if gpu is None or cuda_ipc.identity(storage.device) != gpu:
             return "they are on a GPU that the reader does not use. Read to the shard's GPU"
         try:
-            on_device = cuda_ipc.export(storage.records), cuda_ipc.export(storage.blobs)
+            tensors = storage.records, storage.blobs.base, storage.blobs.overflow
+            on_device = tuple(map(cuda_ipc.export, tensors))
         except RuntimeError as error:
             return _why_no_ipc(error)
     places = table_places(ring.spec, ring.layout, ring.table.slots)[0]
@@ -103,10 +104,17 @@ class Mapping:
             self.source = Source(layout, arrays["records"], arrays["refs"], NO_BYTES)
         else:
             from raybuffer.core.memory.device import DeviceSource
+            from raybuffer.core.memory.device_blobs import DeviceBlobs
             from raybuffer.service import cuda_ipc
 
-            records, blobs = (cuda_ipc.attach(each, device) for each in where.on_device)
-            self.source = DeviceSource(layout, records, arrays["refs"], blobs)
+            records, *blobs = (cuda_ipc.attach(each, device) for each in where.on_device)
+            self.source = DeviceSource(layout, records, arrays["refs"], DeviceBlobs(*blobs))
+
+    def release(self) -> None:
+        """Lets go of the rows, which from now on count as evicted. A copy under way keeps them."""
+        self.header, source = np.zeros_like(self.header), self.source
+        no_records = np.empty((0, source.layout.row_bytes), np.uint8)
+        self.source = Source(source.layout, no_records, source.refs, NO_BYTES)
 
     def cover(self, arena_bytes: int) -> None:
         if self._arena and arena_bytes > len(self.source.blobs):

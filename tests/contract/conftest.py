@@ -6,6 +6,7 @@ pytest.register_assert_rewrite("tests.contract.histories", "tests.contract.rows"
 
 import raybuffer as rb  # noqa: E402
 from tests.contract.holders import EVERY, HOLDERS, Resolved, as_parameters  # noqa: E402
+from tests.contract.through_gpu import ThroughGpu  # noqa: E402
 
 
 class Maker:
@@ -16,22 +17,25 @@ class Maker:
         self.shards = holder.shards or 1
         self.is_handle = holder.shards is not None
         self._request = request
+        self._wrapped = ThroughGpu if holder.storage == "cuda" else Resolved
+        if holder.is_stand_in:
+            request.getfixturevalue("stand_in")
 
     def __call__(self, capacity=64, schema=None, **arguments):
         arguments = {"seed": self.holder.seed} | arguments
         spec = rb.Spec(capacity, schema, storage=self._storage(), **arguments)
-        return self._pooled(spec) if self.is_handle else Resolved(rb.Buffer(spec))
+        return self._pooled(spec) if self.is_handle else self._wrapped(rb.Buffer(spec))
 
     def restore(self, path, spec, **changes):
         """Reads the checkpoint of a buffer that had this spec."""
         changes["storage"] = self._storage()
         if self.is_handle:
             return self._pooled(dataclasses.replace(spec, **changes), restore=path)
-        return Resolved(rb.Buffer.load(path, **changes))
+        return self._wrapped(rb.Buffer.load(path, **changes))
 
     def _pooled(self, spec, **arguments):
         pooled = self._request.getfixturevalue("pooled")
-        return Resolved(pooled(spec, self.shards, reuse=True, **arguments))
+        return self._wrapped(pooled(spec, self.shards, reuse=True, **arguments))
 
     def _storage(self):
         if self.holder.storage == "disk":

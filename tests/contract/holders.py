@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import pytest
-import torch
 
 from raybuffer.core.verbs import resolve
 
@@ -17,16 +16,20 @@ class Holder:
     shards: int | None = None  # None for a Buffer
     shared_memory: bool = True
     seed: int | None = 0
+    is_stand_in: bool = False  # for a GPU
 
 
 HOLDERS = {
     "buffer": Holder(),
     "buffer_disk": Holder("disk"),
-    "buffer_torch": Holder("torch:cpu"),
+    "buffer_stand_in": Holder("cuda", is_stand_in=True),
     "buffer_cuda": Holder("cuda"),
     "handle": Holder(shards=1),
     "handle_calls": Holder(shards=1, shared_memory=False),
-    "handle_torch": Holder("torch:cpu", shards=1),
+    "handle_stand_in": Holder("cuda", shards=1, is_stand_in=True),
+    "handle_cuda": Holder("cuda", shards=1),
+    "shards_stand_in": Holder("cuda", shards=2, is_stand_in=True),
+    "shards_cuda": Holder("cuda", shards=2),
     "shards": Holder(shards=2),
     "shards_calls": Holder(shards=2, shared_memory=False),
     "handle_disk": Holder("disk", shards=1),
@@ -36,10 +39,10 @@ HOLDERS = {
     "unseeded_shards": Holder(shards=2, seed=None),
     "unseeded_shards_calls": Holder(shards=2, shared_memory=False, seed=None),
 }
-BUFFERS = ("buffer", "buffer_disk", "buffer_torch", "buffer_cuda")
-UNSHARDED = (*BUFFERS, "handle", "handle_calls", "handle_torch")
+BUFFERS = ("buffer", "buffer_disk", "buffer_stand_in", "buffer_cuda")
+UNSHARDED = (*BUFFERS, "handle", "handle_calls", "handle_stand_in", "handle_cuda")
 EVERY = (*UNSHARDED, "shards")
-HANDLES = ("handle", "handle_calls", "handle_torch", "shards")
+HANDLES = ("handle", "handle_calls", "handle_stand_in", "handle_cuda", "shards")
 SHARDED = ("shards", "shards_calls")
 # A seed turns off a handle's quickest ways of reading, which are the default.
 UNSEEDED = ("unseeded", "unseeded_calls", "unseeded_shards", "unseeded_shards_calls")
@@ -47,12 +50,10 @@ IN_HOST_MEMORY = ("buffer", "buffer_disk", "handle", "handle_calls", "shards")
 # For behaviour that cannot depend on where the rows lie.
 BOTH = ("buffer", "handle")
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
 
 def as_parameters(names):
-    on_gpu = [pytest.mark.cuda, needs_gpu]
-    return [pytest.param(n, marks=on_gpu if HOLDERS[n].storage == "cuda" else ()) for n in names]
+    real = [n for n in names if HOLDERS[n].storage == "cuda" and not HOLDERS[n].is_stand_in]
+    return [pytest.param(n, marks=[pytest.mark.cuda] * (n in real)) for n in names]
 
 
 def held_by(*names):

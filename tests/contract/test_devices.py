@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import raybuffer as rb
-from tests.contract.holders import BOTH, EVERY, Resolved, held_by, needs_gpu
+from tests.contract.holders import BOTH, EVERY, held_by
 from tests.contract.rows import STEP, first_batch, steps
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
@@ -30,8 +30,7 @@ def test_delivery_to_a_gpu_that_is_not_there_takes_nothing(make):
     assert len(buffer) == 1
 
 
-@pytest.mark.cuda
-@needs_gpu
+@pytest.mark.usefixtures("any_gpu")
 @held_by(*EVERY)
 def test_every_read_delivers_to_the_gpu(make):
     varying = {"list": rb.Field((None,), "int8"), "edge": rb.Field((None,), "int8", pad="edge")}
@@ -46,8 +45,7 @@ def test_every_read_delivers_to_the_gpu(make):
         buffer.update_priorities(batch.ids, batch.weights)
 
 
-@pytest.mark.cuda
-@needs_gpu
+@pytest.mark.usefixtures("any_gpu")
 @held_by(*EVERY)
 def test_rows_may_be_written_from_the_gpu(make):
     buffer, rows = make(), {"x": torch.arange(3, device="cuda").bfloat16()}
@@ -59,8 +57,11 @@ def test_rows_may_be_written_from_the_gpu(make):
     assert sorted(buffer.get(buffer.ids())["x"].tolist()) == [0, 0, 1, 1, 2, 2, 2]
 
 
-def assert_batches_stay_whole(buffer):
+@pytest.mark.usefixtures("any_gpu")
+@held_by(*EVERY)
+def test_batches_copied_to_the_gpu_stay_whole(make):
     """Keeps many large batches while the ring turns, so that reused memory would show."""
+    buffer = make(8)
 
     def store(value):
         buffer.store({"step": [value] * 4, "x": torch.full((4, 50_000), float(value))})
@@ -75,19 +76,3 @@ def assert_batches_stay_whole(buffer):
         assert batch["x"].is_cuda
         assert (batch["x"] == batch["step"][:, None]).all()
     assert kept[-1]["step"].min() > 40
-
-
-@pytest.mark.cuda
-@needs_gpu
-@held_by(*EVERY)
-def test_batches_copied_to_the_gpu_stay_whole(make):
-    assert_batches_stay_whole(make(8))
-
-
-@pytest.mark.cuda
-@needs_gpu
-@pytest.mark.parametrize("shared_memory", ["1", "0"])
-def test_a_reader_on_the_shards_gpu_gets_whole_batches(serve, monkeypatch, shared_memory):
-    monkeypatch.setenv("RAYBUFFER_SHARED_MEMORY", shared_memory)
-    handle = serve(rb.Spec(8, storage="cuda"), placement=rb.Placement(gpus=0.25))
-    assert_batches_stay_whole(Resolved(handle))

@@ -21,7 +21,7 @@ LEAST_P, LEAST_UNSEEDED_P = 1e-4, 1e-9
 DRAWS = 20_000
 
 pytestmark = held_by(
-    "buffer", "buffer_torch", "buffer_cuda", "handle", "handle_calls", *SHARDED, *UNSEEDED
+    "buffer", "buffer_stand_in", "buffer_cuda", "handle", "handle_calls", *SHARDED, *UNSEEDED
 )
 
 

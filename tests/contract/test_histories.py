@@ -83,7 +83,7 @@ def test_a_buffer_agrees_with_the_model(make, tmp_path, view, sampler):
     play_histories(make, tmp_path, VIEWS[view], st.just(SAMPLERS[sampler]), count=8)
 
 
-@held_by("buffer_disk", "buffer_torch", "buffer_cuda", "handle", "handle_calls", "shards")
+@held_by("buffer_disk", "buffer_stand_in", "buffer_cuda", "handle", "handle_calls", "shards")
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_every_other_holder_agrees_with_the_model(make, tmp_path, sampler):
     views = st.one_of(*VIEWS.values())

@@ -118,7 +118,7 @@ AWKWARD = {
 }
 
 
-@held_by(*BOTH, "buffer_torch")
+@held_by(*BOTH, "buffer_stand_in")
 @pytest.mark.parametrize("layout", AWKWARD)
 def test_the_memory_layout_of_input_does_not_matter(make, layout):
     buffer = make()
@@ -196,7 +196,7 @@ REFUSED = [
 ]
 
 
-@held_by(*BOTH, "buffer_torch")
+@held_by(*BOTH, "buffer_stand_in")
 @pytest.mark.parametrize("path", WRITE_PATHS)
 def test_a_value_converts_between_float_widths_or_when_it_does_not_change(make, path):
     buffer = make(schema={str(i): rb.Field((), case[1]) for i, case in enumerate(ACCEPTED)})
@@ -206,7 +206,7 @@ def test_a_value_converts_between_float_widths_or_when_it_does_not_change(make, 
         assert (batch[str(i)].dtype, batch[str(i)].item()) == (getattr(torch, dtype), expected)
 
 
-@held_by(*BOTH, "buffer_torch")
+@held_by(*BOTH, "buffer_stand_in")
 @pytest.mark.parametrize("path", WRITE_PATHS)
 def test_a_value_that_would_change_is_refused(make, path):
     buffer = make(schema={f"<{i}>": rb.Field((), case[1]) for i, case in enumerate(REFUSED)})

@@ -99,7 +99,7 @@ def _reshard(manifest: Manifest, ring: Ring) -> None:
         # Each saved shard gives up the same fraction of its oldest rows.
         newest = (before + saved.rows) * kept // total - before * kept // total
         before += saved.rows
-        ring.cut(list(ring.open_streams))
+        ring.cut(list(ring.streams.positions()))
         router.homes.clear()
         for chunk in read_chunks(manifest, index, ring.layout, newest):
             chunk.ids = None

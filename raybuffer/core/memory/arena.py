@@ -14,9 +14,11 @@ class Arena:
     and nothing is counted or freed by hand.
     """
 
-    def __init__(self) -> None:
-        self._last_user = np.empty(0, np.int64)
-        self._cursor = 0
+    def __init__(self, wall: int) -> None:
+        """The block before `wall` is never free, so that nothing lies across it."""
+        self._last_user = np.empty(wall // BLOCK, np.int64)
+        self._wall = wall
+        self._free_all()
 
     @property
     def nbytes(self) -> int:
@@ -44,10 +46,14 @@ class Arena:
         _pin(self._last_user, refs, positions)
 
     def rebuild(self, refs: np.ndarray, positions: np.ndarray) -> None:
-        self._last_user[:] = -1
+        self._free_all()
         self._cover(int(refs.sum(axis=2, where=refs[..., 1:] > 0).max(initial=0)))
-        self._cursor = 0
         self.pin(refs, positions)
+
+    def _free_all(self) -> None:
+        self._last_user[:], self._cursor = -1, 0
+        if self._wall:
+            self._last_user[self._wall // BLOCK - 1] = np.iinfo(np.int64).max
 
     def _cover(self, nbytes: int) -> None:
         if nbytes > self.nbytes:

@@ -6,24 +6,32 @@ import numpy as np
 import torch
 
 from raybuffer.core.errors import StorageFull
+from raybuffer.core.memory.arena import BLOCK
+from raybuffer.core.memory.device_blobs import DeviceBlobs
 from raybuffer.core.memory.machine import size_text
 from raybuffer.core.memory.regions import Memory
 from raybuffer.core.memory.storage import Source, Storage
-from raybuffer.core.rows.chunk import NO_BYTES, distinct_blobs, end_to_end
-from raybuffer.core.rows.converting import to_array
+from raybuffer.core.rows.chunk import NO_BYTES, aligned, distinct_blobs, end_to_end
 from raybuffer.core.rows.copying import copy_blobs
 from raybuffer.core.rows.layout import Column, Layout
 from raybuffer.core.spec import Spec, device_of
-from raybuffer.core.tensors import as_tensor, moved, signed, torch_dtype, usable_device
+from raybuffer.core.tensors import signed, torch_dtype, unusable, usable_device
+from raybuffer.core.transfers import downloaded, staging, uploaded
 
 
 class DeviceSource(Source):
-    """Rows whose `records` and `blobs` are byte tensors."""
+    """Rows whose `records` are a tensor of bytes. The last is all zeros, and padding reads it."""
 
-    def __init__(self, layout: Layout, records: Any, refs: np.ndarray, blobs: Any) -> None:
+    def __init__(self, layout: Layout, records: Any, refs: np.ndarray, blobs: DeviceBlobs) -> None:
         Source.__init__(self, layout, records, refs, blobs)
-        self.device = records.device
+        self.device, self._padding = records.device, len(records) - 1
         self.typed = {column: self._typed(column) for column in layout.inline}
+        self._signed = {column: signed(typed) for column, typed in self.typed.items()}
+
+    @classmethod
+    def copy_of(cls, source: Source, device: torch.device) -> "DeviceSource":
+        records, blobs = uploaded([np.pad(source.records, ((0, 1), (0, 0))), source.blobs], device)
+        return cls(source.layout, records, source.refs, DeviceBlobs(blobs))
 
     def _typed(self, column: Column) -> torch.Tensor:
         flat = self.records[:, column.start : column.start + column.nbytes]
@@ -32,43 +40,48 @@ class DeviceSource(Source):
             return flat.new_empty((len(flat), *column.shape), dtype=dtype)
         return flat.view(dtype).view(len(flat), *column.shape)
 
-    def index(self, rows: np.ndarray) -> torch.Tensor:
-        return moved(torch.from_numpy(np.maximum(rows, 0, dtype=np.int64).ravel()), self.device)
+    def indices(self, *arrays: np.ndarray) -> tuple[torch.Tensor, ...]:
+        """Each array of rows as a flat index of `records`. They go to the device in one copy."""
+        sizes = [rows.size for rows in arrays]
+        staged, start = staging(4 * sum(sizes), self.device), 0
+        memory = staged.numpy().view(np.uint32)
+        for rows, size in zip(arrays, sizes, strict=True):
+            unsigned = (
+                rows.astype(np.int32, copy=False).ravel().view(np.uint32)
+            )  # -1 is the largest
+            np.minimum(unsigned, self._padding, out=memory[start : (start := start + size)])
+        whole = staged.to(self.device, non_blocking=True).view(torch.int32)
+        return (whole,) if len(sizes) == 1 else whole.split_with_sizes(sizes)
 
     def gather(self, column: Column, rows: np.ndarray, index: torch.Tensor) -> torch.Tensor:
-        """A fixed-size field of these rows, on the device. `index` is `self.index(rows)`."""
+        """A fixed-size field of these rows, as `signed` gives it. `index` is from `indices`."""
         if column.is_inline:
-            values = signed(self.typed[column]).index_select(0, index)
-        elif column.nbytes and rows.size:
-            size = column.nbytes // column.parts
-            offsets = self.refs[np.maximum(rows, 0).ravel(), column.references, 0]
-            offsets = np.minimum(offsets, len(self.blobs) - size)  # padding, or a torn reference
-            values = self.blobs.unfold(0, size, 1)[self.index(offsets)].view(-1)
-            if column.run:
-                values = values.view(rows.size, column.parts, -1, column.run).transpose(1, 2)
-                values = values.contiguous().view(-1)
-        else:
-            shape = (*rows.shape, *column.shape)
-            return torch.empty(shape, dtype=torch_dtype(column.dtype), device=self.device)
-        if rows.size and rows.min() < 0:
-            padding = self.index(np.flatnonzero(rows < 0))
-            values.view(rows.size, -1).index_fill_(0, padding, 0)
-        return values.view(torch_dtype(column.dtype)).view(*rows.shape, *column.shape)
+            return self._signed[column].index_select(0, index)
+        dtype, shape = torch_dtype(column.dtype), (rows.size, *column.shape)
+        if not (column.nbytes and rows.size):
+            return signed(torch.empty(shape, dtype=dtype, device=self.device))
+        offsets = self.refs[np.maximum(rows, 0).ravel(), column.references, 0]
+        values = self.blobs.take(offsets, column.nbytes // column.parts).view(rows.size, -1)
+        if column.run:
+            values = values.view(rows.size, column.parts, -1, column.run).transpose(1, 2)
+            values = values.contiguous().view(rows.size, -1)
+        if rows.min() < 0:
+            values.masked_fill_((index == self._padding)[:, None], 0)
+        return signed(values.view(dtype)).view(shape)
 
     def column(self, column: Column, rows: np.ndarray) -> np.ndarray:
-        return to_array(self.gather(column, rows, self.index(rows)))
+        values = downloaded(self.gather(column, rows, *self.indices(rows)))
+        return values.view(column.dtype).reshape((*rows.shape, *column.shape))
 
     def host_records(self, rows: np.ndarray) -> np.ndarray:
-        return self.records.index_select(0, self.index(rows)).cpu().numpy()
+        return downloaded(self.records.index_select(0, *self.indices(rows)))
 
     def host_blobs(self, refs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         found = distinct_blobs(refs)
         if not len(found.sizes):
             return refs, NO_BYTES
-        starts, total = end_to_end(found.sizes)
-        spans = zip(found.offsets.tolist(), np.diff(starts, append=total).tolist(), strict=True)
-        blobs = torch.cat([self.blobs[offset : offset + room] for offset, room in spans])
-        return found.moved(refs, starts), blobs.cpu().numpy()
+        blobs = downloaded(self.blobs.joined(found.offsets, found.sizes))
+        return found.moved(refs, end_to_end(found.sizes)[0]), blobs
 
     comparable_blobs = host_blobs
 
@@ -78,44 +91,75 @@ class DeviceSource(Source):
 
 
 class DeviceStorage(DeviceSource, Storage):
+    """It takes at once what the footprint expects, since a tensor can grow only by being copied."""
+
     def __init__(self, spec: Spec, layout: Layout, slots: int, memory: Memory) -> None:
         Storage.__init__(self, spec, layout, slots, memory)
         self.device = usable_device(device_of(spec.storage))
-        records = self._allocate(slots * layout.row_bytes).view(slots, layout.row_bytes)
-        DeviceSource.__init__(self, layout, records, self.refs, self._allocate(0))
+        own = [column for column in layout.outside if column.key not in layout.follows]
+        parts = sum(aligned(column.nbytes // column.parts) for column in own)
+        expected = slots * parts
+        if spec.max_bytes is not None:
+            expected = min(expected, spec.max_bytes * slots // spec.capacity)
+        self.wall = expected and (expected // BLOCK + 2) * BLOCK
+        table = aligned((slots + 1) * layout.row_bytes)
+        whole = self._allocate(self.wall + table, "The buffer needs")
+        records = whole[self.wall :][: (slots + 1) * layout.row_bytes].view(-1, layout.row_bytes)
+        DeviceSource.__init__(self, layout, records, self.refs, DeviceBlobs(whole[: self.wall]))
 
-    def _allocate(self, nbytes: int) -> torch.Tensor:
+    def _allocate(self, nbytes: int, purpose: str) -> torch.Tensor:
         try:
             with torch.inference_mode(False):  # or it could not be written outside that mode
                 return torch.zeros(nbytes, dtype=torch.uint8, device=self.device)
         except RuntimeError as error:
+            if "memory" not in str(error).partition("\n")[0]:
+                raise unusable(self.device, error) from None
             raise StorageFull(
-                f"The buffer needs {size_text(nbytes)} on {self.device}: {error}"
+                f"{purpose} {size_text(nbytes)} on {self.device}, and nothing was stored. Lower "
+                f'the capacity, or use storage="cpu" and read with device="cuda". {error}'
             ) from None
 
     def write_records(self, slot: int, records: Any, start: int, stop: int) -> None:
-        packed = not isinstance(records, list)
-        pairs = (
-            [(self.records, records)] if packed else zip(self.typed.values(), records, strict=True)
-        )
-        for target, values in pairs:
-            values = values[start:stop]
-            tensor = as_tensor(values) if isinstance(values, np.ndarray) else values
-            target[slot : slot + stop - start].copy_(tensor)
+        """It takes no memory on the device, so it cannot fail once rows are being overwritten."""
+        slots, count = slice(slot, slot + stop - start), stop - start
+        if isinstance(records, list) and records and isinstance(records[0], torch.Tensor):
+            is_whole = count == len(records[0])
+            for target, values in zip(self.typed.values(), records, strict=True):
+                target[slots] = values if is_whole else values[start:stop]
+            return
+        staged = staging(count * self.layout.row_bytes, self.device).view(count, -1)
+        if isinstance(records, list):
+            packed = staged.zero_().numpy()
+            for view, values in zip(self.layout.views(packed), records, strict=True):
+                view[...] = values[start:stop]
+        else:
+            staged.numpy()[...] = records[start:stop]
+        self.records[slots].copy_(staged, non_blocking=True)
 
     def grow_arena(self, nbytes: int) -> None:
-        if nbytes > len(self.blobs):
-            grown = self._allocate(max(nbytes, len(self.blobs) * 5 // 4 // 16 * 16))
-            grown[: len(self.blobs)] = self.blobs
-            self.blobs = grown
-            if self.device.type == "cuda":  # or torch would keep each outgrown arena reserved
-                torch.cuda.ipc_collect()
-                torch.cuda.empty_cache()
+        """Only the overflow is copied, which is small if rows overlap as declared."""
+        if nbytes <= len(self.blobs):
+            return
+        old = self.blobs.overflow
+        size = aligned(max(nbytes - self.wall, len(old) * 5 // 4, self.wall // 128))
+        grown = self._allocate(size, "The buffer's frames and varying fields need a further")
+        grown[: len(old)] = old
+        self.blobs = DeviceBlobs(self.blobs.base, grown)
 
     def write_blobs(
-        self, source: np.ndarray, offsets: np.ndarray, sizes: np.ndarray, starts: np.ndarray
+        self, source: Any, offsets: np.ndarray, sizes: np.ndarray, starts: np.ndarray
     ) -> None:
-        if len(sizes):
-            joined = np.zeros(starts[-1] + sizes[-1] - starts[0], np.uint8)
-            copy_blobs(source, offsets, sizes, joined, starts - starts[0])
-            self.blobs[starts[0] : starts[0] + len(joined)] = torch.from_numpy(joined)
+        if not len(sizes):
+            return
+        first, nbytes = int(starts[0]), int(aligned(starts[-1] + sizes[-1] - starts[0]))
+        if isinstance(source, DeviceBlobs):
+            joined = source.joined(offsets, sizes)
+        else:
+            joined = staging(nbytes, self.device).zero_()
+            copy_blobs(source, offsets, sizes, joined.numpy(), starts - first)
+        target = (
+            self.blobs.base[first:]
+            if first < self.wall
+            else self.blobs.overflow[first - self.wall :]
+        )
+        target[:nbytes].copy_(joined, non_blocking=True)

@@ -66,6 +66,8 @@ class Source:
 class Storage(Source):
     """A ring's rows in host memory."""
 
+    wall = 0  # an offset in the arena that no write may cross, if there is one
+
     def __init__(self, spec: Spec, layout: Layout, slots: int, memory: Memory) -> None:
         places, nbytes = table_places(spec, layout, slots)
         self.slots, self.table = slots, memory("table", nbytes, 0)
@@ -82,7 +84,7 @@ class Storage(Source):
         self._views = layout.views(self.records)
 
     def terminated(self, rows: np.ndarray) -> np.ndarray:
-        return self.arrays["flags"][rows] & TERMINATED
+        return self.arrays["flags"].take(rows) & TERMINATED > 0
 
     def write_records(self, slot: int, records: Any, start: int, stop: int) -> None:
         """Copies records[start:stop], packed or as a list of columns, to the slots from `slot`."""

@@ -54,7 +54,7 @@ class Table:
         self.priorities, self.taken = storage.arrays["priorities"], storage.arrays["taken"]
         self.spent = storage.arrays["spent"]
         self.slots = len(self.ids)
-        self.arena = Arena()
+        self.arena = Arena(storage.wall)
         # Told the position below which rows are about to be overwritten.
         self.before_overwrite: Callable[[int], None] | None = None
 
@@ -105,6 +105,12 @@ class Table:
 
         return tail + bisect.bisect_left(range(tail, head), True, key=fits)
 
+    def refs_at(self, positions: Array) -> Array:
+        """The references of these rows, and zeros for a position of -1."""
+        refs = self.storage.refs[positions % self.slots]
+        refs[positions < 0] = 0
+        return refs
+
     def arrivals(self, chunk: Chunk, last: Array) -> Arrivals | None:
         """Compares a chunk's parts with those of the rows that its streams wrote last."""
         if not chunk.layout.outside:
@@ -112,11 +118,11 @@ class Table:
         blobs = distinct_blobs(chunk.rows.refs)
         homes = np.full(len(blobs.sizes), -1)
         if chunk.layout.shares_parts and last.max(initial=-1) >= 0:
-            held = self.storage.refs[last % self.slots]
-            held[last < 0] = 0
-            theirs = (held, *self.storage.comparable_blobs(held))
-            mine = chunk.rows.refs, chunk.rows.blobs, chunk.lanes, blobs.offsets
-            _find_repeats(*mine, *theirs, chunk.layout.twins, homes)
+            held, refs, twins = self.refs_at(last), chunk.rows.refs, chunk.layout.twins
+            if (repeats := chunk.repeats) is None:
+                theirs = self.storage.comparable_blobs(held)
+                repeats = _find_repeats(refs, chunk.rows.blobs, chunk.lanes, *theirs, twins)
+            _share_homes(refs, chunk.lanes, blobs.offsets, held, twins, repeats, homes)
         rows = blobs.first // chunk.layout.references
         costs = np.bincount(rows, aligned(blobs.sizes) * (homes < 0), len(chunk))
         return Arrivals(blobs, homes, costs.astype(np.int64))
@@ -244,24 +250,33 @@ def _locate(held: Array, tail: int, head: int, ids: Array, slots: Array) -> None
 
 @kernel
 def _find_repeats(
+    refs: Array, blobs: Array, lanes: Array, held: Array, held_blobs: Array, twins: Array
+) -> Array:
+    """Works out a chunk's `repeats`."""
+    repeats, seen = np.zeros((len(held), len(twins)), np.bool_), np.zeros(len(held), np.bool_)
+    for row, lane in enumerate(lanes):
+        for twin in range(0 if seen[lane] else len(twins)):
+            part, earlier = refs[row, twins[twin, 0]], twins[twin, 1]
+            if earlier >= 0:
+                repeats[lane, twin] = same_bytes(blobs, part, held_blobs, held[lane, earlier])
+        seen[lane] = True
+    return repeats
+
+
+@kernel
+def _share_homes(
     refs: Array,
-    blobs: Array,
     lanes: Array,
     offsets: Array,
     held: Array,
-    readable: Array,
-    held_blobs: Array,
     twins: Array,
+    repeats: Array,
     homes: Array,
 ) -> None:
     seen = np.zeros(len(held), np.bool_)
-    for row in range(len(refs)):
-        lane = lanes[row]
-        if seen[lane]:
-            continue
+    for row, lane in enumerate(lanes):
+        for twin in range(0 if seen[lane] else len(twins)):
+            home = held[lane, twins[twin, 1]]
+            if repeats[lane, twin] and home[1] > 0:
+                homes[np.searchsorted(offsets, refs[row, twins[twin, 0], 0])] = home[0]
         seen[lane] = True
-        for part, earlier, _ in twins:
-            if earlier < 0 or refs[row, part, 1] == 0:
-                continue
-            if same_bytes(blobs, refs[row, part], held_blobs, readable[lane, earlier]):
-                homes[np.searchsorted(offsets, refs[row, part, 0])] = held[lane, earlier, 0]

@@ -9,7 +9,7 @@ import torch
 
 from raybuffer.core.batch import Batch
 from raybuffer.core.field import Key, Name, is_bfloat16, label
-from raybuffer.core.memory.device import DeviceSource
+from raybuffer.core.read.on_device import Gathering, listed
 from raybuffer.core.read.parts import Part
 from raybuffer.core.read.requests import Delivery
 from raybuffer.core.read.varying import owned, padded, text_values, varying_values
@@ -17,7 +17,7 @@ from raybuffer.core.rows.compression import EXPANDER, damaged
 from raybuffer.core.rows.copying import IN_ORDER, gather_inline, gather_parts, transpose_each
 from raybuffer.core.rows.layout import Column, Layout
 from raybuffer.core.spec import View
-from raybuffer.core.tensors import as_tensor, moved
+from raybuffer.core.tensors import as_tensor
 
 _from_numpy = torch.from_numpy
 
@@ -32,6 +32,7 @@ class Assembler:
         self._sums, self._lasts = view.folded_columns(layout)
         fixed = [c for c in self._columns if not c.axes and c not in self._sums]
         self._varying = [column for column in self._columns if column.axes]
+        self._unvarying = [column for column in self._columns if not column.axes]
         self._is_plain = len(fixed) == len(self._columns)
 
         # All fixed fields lie in one allocation, and one call of a kernel fills many of them.
@@ -59,7 +60,8 @@ class Assembler:
 
     def __call__(self, parts: Sequence[Part], beta: float) -> Batch:
         device = parts[0].source.device
-        fields = self._from_host(parts) if device is None else self._from_device(parts)
+        gathering = None if device is None else Gathering(parts, self._view, self._shape)
+        fields = self._from_host(parts) if gathering is None else gathering.fixed(self._unvarying)
         if len(parts) == 1 and parts[0].places is None:
             ids, probabilities = parts[0].selection.ids.copy(), parts[0].selection.probabilities
         else:
@@ -71,7 +73,7 @@ class Assembler:
         else:
             batch = Batch(fields, self._shape, ids, probabilities, beta, device)
         if not self._is_plain:
-            self._add_sums_and_varying(batch, parts)
+            self._add_varying(batch, parts, gathering)
         for name, work_out in self._companions:
             values = self._scatter(parts, [work_out(part.selection) for part in parts])
             setattr(batch, name, batch._placed(values))
@@ -104,61 +106,50 @@ class Assembler:
         }
         for key in self._bfloats:
             fields[key] = fields[key].view(torch.bfloat16)
-        return fields
-
-    def _from_device(self, parts: Sequence[Part]) -> dict[Key, Any]:
-        pieces: dict[Column, list[torch.Tensor]] = {column: [] for column in self._starts}
-        for part in parts:
-            source = part.source
-            assert isinstance(source, DeviceSource)
-            indices: dict[int, torch.Tensor] = {}
-            for column, gathered in pieces.items():
-                rows = self._rows(part, column)
-                if id(rows) not in indices:
-                    indices[id(rows)] = source.index(rows)
-                gathered.append(source.gather(column, rows, indices[id(rows)]))
-        order = None
-        if len(parts) > 1 or parts[0].places is not None:
-            places = np.concatenate([part.places for part in parts])
-            order = moved(_from_numpy(np.argsort(places)), parts[0].source.device)
-        return {
-            column.key: (gathered[0] if order is None else torch.cat(gathered)[order]).view(
-                *self._shape, *column.shape
-            )
-            for column, gathered in pieces.items()
-        }
-
-    def _add_sums_and_varying(self, batch: Batch, parts: Sequence[Part]) -> None:
-        fields = batch._fields
         for index, column in enumerate(self._sums):
             sums = self._scatter(parts, [part.selection.sums[index] for part in parts])
-            fields[column.key] = moved(as_tensor(sums), batch._device)
-        steps = self._view.steps
+            fields[column.key] = as_tensor(sums)
+        return fields
+
+    def _add_varying(
+        self, batch: Batch, parts: Sequence[Part], gathering: Gathering | None
+    ) -> None:
+        fields, steps = batch._fields, self._view.steps
         for column in self._varying:
-            values: list[Any] = [None] * (self._n * steps)
-            for part in parts:
-                read = text_values if column.text else varying_values
-                own = read(part.source, column, self._rows(part, column))
-                own = own if column.pad or column.text else owned(own)
-                if part.places is None:
-                    values = own
-                    continue
-                for index, place in enumerate(part.places.tolist()):
-                    values[place * steps : (place + 1) * steps] = own[
-                        index * steps : (index + 1) * steps
-                    ]
             if column.pad:
-                fields[column.key], lengths = padded(column, values, self._shape, batch._device)
+                fields[column.key], lengths = (
+                    padded(column, self._values(parts, column), self._shape)
+                    if gathering is None
+                    else gathering.padded(column)
+                )
                 batch.lengths[label(column.key)] = batch._placed(lengths)
-            elif self._view.shape:
-                fields[column.key] = [values[i : i + steps] for i in range(0, len(values), steps)]
-            else:
-                fields[column.key] = values
+                continue
+            values = self._values(parts, column)
+            if self._view.shape:
+                values = [values[i : i + steps] for i in range(0, len(values), steps)]
+            fields[column.key] = values
         batch._fields = {column.key: fields[column.key] for column in self._columns}
 
-    def _rows(self, part: Part, column: Column) -> np.ndarray:
-        lasts = part.selection.lasts
-        return lasts if lasts is not None and column in self._lasts else part.selection.rows
+    def _values(self, parts: Sequence[Part], column: Column) -> list[Any]:
+        """A varying field of every step, in the batch's order. One to pad is not copied yet."""
+        steps = self._view.steps
+        values: list[Any] = [None] * (self._n * steps)
+        for part in parts:
+            source, rows = part.source, part.rows_of(column, self._lasts)
+            if column.text:
+                own = text_values(source, column, rows)
+            elif source.device is not None:
+                own = listed(source, column, rows)
+            else:
+                own = varying_values(source, column, rows)
+                own = own if column.pad else owned(own)
+            if part.places is None:
+                return own
+            for index, place in enumerate(part.places.tolist()):
+                values[place * steps : (place + 1) * steps] = own[
+                    index * steps : (index + 1) * steps
+                ]
+        return values
 
     def _joined(self, parts: Sequence[Part], name: str) -> np.ndarray:
         return self._scatter(parts, [getattr(part.selection, name) for part in parts])

@@ -13,13 +13,13 @@ from raybuffer.core.tensors import usable_device
 class Batches:
     """Ready batches, for `for` and `async for`. It can be read on after an error."""
 
-    def __init__(self, device: str | None, read: Callable[[], Batch] | None = None) -> None:
+    def __init__(self, device: str | None, read: Callable[[Any], Batch] | None = None) -> None:
+        """`read` is given the function that moves a batch to the device."""
         self._read: Any = read
         self._device = None if device is None else usable_device(device)
-        self._copies = None
+        self._copies: Any = None
         if self._device is not None and self._device.type == "cuda":
-            self._copies = torch.cuda.Stream(self._device)
-            self._device = self._copies.device  # with its index, which "cuda" leaves to the thread
+            self._copies = torch.cuda.Stream(self._device, priority=-1)
         self._is_closed = False
 
     def __iter__(self) -> Self:
@@ -28,7 +28,7 @@ class Batches:
     def __next__(self) -> Batch:
         if self._is_closed:
             raise StopIteration
-        return self._read() if self._device is None else self._moved(self._read())
+        return self._read(self._moved)
 
     def __aiter__(self) -> Self:
         return self
@@ -49,14 +49,20 @@ class Batches:
         self.close()
 
     def _moved(self, batch: Batch) -> Batch:
-        if (device := self._device) is None:
+        if self._device is None or batch._device == self._device:
             return batch
         if self._copies is None or batch._device.type != "cpu":
-            return batch if batch._device == device else batch.to(device)
-        # On a stream of its own, the copy overlaps the work that the learner has already queued.
-        learner = torch.cuda.current_stream(device)
+            return batch.to(self._device)
+        return self._beside_the_learner(lambda: batch)
+
+    def _beside_the_learner(self, read: Callable[[], Any]) -> Any:
+        """Reads a batch, or None, on a stream of its own, where the learner's work is not."""
+        learner = torch.cuda.current_stream(self._device)
         with torch.cuda.stream(self._copies):
-            batch = batch.to(device)
+            if (batch := read()) is None:
+                return None
+            if batch._device != self._device:
+                batch = batch.to(self._device)
         learner.wait_stream(self._copies)
 
         def hand_over(tensor: torch.Tensor) -> torch.Tensor:

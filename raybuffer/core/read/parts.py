@@ -18,11 +18,19 @@ class Part(NamedTuple):
     selection: Selection
     places: np.ndarray | None = None  # int32: where its samples go in the batch; None is in order
 
+    def rows_of(self, column: Column, lasts: list[Column]) -> np.ndarray:
+        """The rows to read a field from, given the columns that come from a sample's last."""
+        selection = self.selection
+        return (
+            selection.lasts if selection.lasts is not None and column in lasts else selection.rows
+        )
+
 
 def detach(
     source: Source, view: View, selection: Selection, wanted: list[Column] | None = None
 ) -> tuple[Packed, Selection]:
     """A private copy of just the bytes that the samples need, and the selection within it."""
+    selection = view.summed(source, selection)
     real = selection.rows >= 0
     rows = selection.rows[real]
     records, refs = source.host_records(rows), source.refs[rows]

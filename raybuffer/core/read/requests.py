@@ -21,6 +21,8 @@ class Delivery(NamedTuple):
     fields: tuple[Name, ...] | None = None
     finish: Any = None  # turns the Batch into the result
     slots: bool = False
+    # The process that asked, and what "cuda" meant to its thread. Another may open the batch.
+    caller: tuple[str, str] | None = None
 
 
 class Fetch(NamedTuple):

@@ -197,6 +197,18 @@ def _walk(rows: Array, starts: Array, slots: Array) -> None:
 
 
 @kernel
+def ends_of(slots: Array) -> tuple[Array, Array]:
+    """For samples as `rows_of` gives them, how many rows each has, and the last of those."""
+    counts, lasts = np.empty(len(slots), np.int64), np.empty(len(slots), np.int32)
+    for sample in range(len(slots)):
+        count = slots.shape[1]
+        while slots[sample, count - 1] < 0:
+            count -= 1
+        counts[sample], lasts[sample] = count, slots[sample, count - 1]
+    return counts, lasts
+
+
+@kernel
 def starts_sample(rows: Array, chains: Array, slot: int, length: int, tails: bool) -> bool:
     """Whether a row starts an eligible sample of a length other than the spec's."""
     if tails and chains[rows[slot, _CHAIN], _WAITING] == _CLOSED:

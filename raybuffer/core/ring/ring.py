@@ -14,6 +14,7 @@ from raybuffer.core.native import generator
 from raybuffer.core.ring.eligibility import ELIGIBLE, GONE, Eligibility
 from raybuffer.core.ring.ids import first_id
 from raybuffer.core.ring.limit import Census
+from raybuffer.core.ring.streams import OpenStreams
 from raybuffer.core.rows.chunk import CUT, Chunk, aligned, distinct_blobs
 from raybuffer.core.rows.layout import Layout, layout_of
 from raybuffer.core.spec import Spec, View, device_of, share
@@ -87,9 +88,8 @@ class Ring(ABC):
         self.capacity = share(spec.capacity, shard, shards)
         self.wanted = 0
         self.eligibility: Eligibility | None = None  # None: every row is eligible
-        self.open_streams: dict[int, int] = {}  # each one's last position
+        self.streams = OpenStreams()
         self.commit: Callable[[], None] = lambda: None  # for a step that must not be undone
-        self._prune_at = 64
         self.layout = None if spec.schema is None else layout_of(spec.schema)
         slots = self._most_rows = slots_for(spec, self.capacity)
         if slots > MAX_SLOTS:
@@ -165,10 +165,9 @@ class Ring(ABC):
 
     def _append(self, chunk: Chunk, evict_all: bool) -> None:
         state, table, rows = self.state, self.table, len(chunk)
-        head, keys = state.head, chunk.keys.tolist()
+        head, keys = state.head, chunk.keys
         oldest = head if evict_all else state.tail
-        known = self.open_streams.get
-        last = np.array([p if (p := known(key, -1)) >= oldest else -1 for key in keys], np.int64)
+        last = self.streams.last(keys, oldest)
         arrivals = table.arrivals(chunk, last)
         tail = max(oldest, head + rows - self._most_rows)
         if self.spec.max_bytes is not None:
@@ -180,7 +179,7 @@ class Ring(ABC):
         self._evict(tail)
         state.head += rows
         state.next_id = state.next_id + rows if chunk.ids is None else int(chunk.ids[-1]) + 1
-        self._remember(keys, last)
+        self.streams.remember(keys, last, tail)
         if self.eligibility:
             new = self.eligibility.append(head, previous, chunk.flags, len(keys), _NONE_TAKEN)
             self._admit(new)
@@ -191,12 +190,6 @@ class Ring(ABC):
         """Takes note of samples that have become eligible."""
         self.state.made += len(slots)
 
-    def _remember(self, keys: list[int], last: Array) -> None:
-        self.open_streams.update(zip(keys, last.tolist(), strict=True))
-        if len(self.open_streams) > self._prune_at:
-            self.open_streams = {k: p for k, p in self.open_streams.items() if p >= self.state.tail}
-            self._prune_at = 2 * len(self.open_streams) + 64
-
     def _evict(self, tail: int) -> None:
         if tail > self.state.tail:
             if self.eligibility:
@@ -205,7 +198,8 @@ class Ring(ABC):
 
     def cut(self, keys: Iterable[int]) -> None:
         """Ends these streams' trajectories."""
-        ends = [p for key in keys if (p := self.open_streams.pop(key, -1)) >= self.state.tail]
+        positions = self.streams.positions()
+        ends = [p for key in keys if (p := positions.pop(key, -1)) >= self.state.tail]
         if not ends:
             return
         slots = (np.array(ends) % self.table.slots).astype(np.int32)
@@ -242,6 +236,9 @@ class Ring(ABC):
     @abstractmethod
     def draw(self, n: int, view: View, rng: Array | None = None) -> Selection:
         """Chooses n samples. The caller has seen that enough are drawable."""
+
+    def put_back(self, tail: int, takes: int) -> None:  # noqa: B027
+        """Undoes the last draw, given those two counts from before it."""
 
     def select(self, starts: Array, probabilities: Array | float, view: View) -> Selection:
         """Expands the rows in these slots into samples of the view."""
@@ -314,7 +311,7 @@ class Ring(ABC):
         self._rebuild()
 
     def _start_empty(self) -> None:
-        self.open_streams, self._prune_at = {}, 64
+        self.streams = OpenStreams()
         takes_rows = self.spec.sampler.takes_rows
         self.eligibility = self.spec.view.eligibility(self.table.storage, takes_rows)
 
@@ -324,7 +321,7 @@ class Ring(ABC):
         keys, lanes = np.unique(table.streams[slots], return_inverse=True)
         flags, last = table.flags[slots], np.full(len(keys), -1)
         previous = predecessors(lanes.astype(np.int32), flags, last, state.tail, state.tail)
-        self._remember(keys.tolist(), last)
+        self.streams.remember(keys, last, state.tail)
         if table.storage.layout.outside:
             table.arena.rebuild(table.storage.refs[slots], np.arange(state.tail, state.head))
         if self.eligibility:

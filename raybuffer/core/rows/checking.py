@@ -8,7 +8,14 @@ import numpy as np
 from raybuffer.core.checks import shown
 from raybuffer.core.errors import SchemaError
 from raybuffer.core.field import MAX_FIELD_BYTES, Key, holds_nothing, label
-from raybuffer.core.rows.converting import cast, field_array, is_tensor, refusal, unwrapped
+from raybuffer.core.rows.converting import (
+    cast,
+    field_array,
+    is_tensor,
+    refusal,
+    stays_on_gpu,
+    unwrapped,
+)
 from raybuffer.core.rows.groups import named_fields, parts_of
 from raybuffer.core.rows.layout import Column, Layout
 from raybuffer.core.rows.text import encoded
@@ -62,13 +69,15 @@ def plain_values(layout: Layout, rows: Any) -> list[np.ndarray] | None:
     return values
 
 
-def one_value(column: Column, value: Any) -> np.ndarray:
-    """One row's value of a field, in the field's dtype."""
+def one_value(column: Column, value: Any, keep_tensors: bool = False) -> Any:
+    """One row's value of a field, in the field's dtype unless it is kept on a GPU."""
     if value is _LEFT_OUT:
         return np.empty(column.shape, column.dtype)
     if column.text:
         value = encoded(column.key, column.text, unwrapped(column.key, value))
     is_plain = type(value) is np.ndarray and value.dtype is column.dtype
+    if keep_tensors and stays_on_gpu(value, column.dtype):
+        value, is_plain = _detached(value), True
     array = value if is_plain else field_array(column.key, value)
     if array.shape != column.shape:
         if array.shape == (0,) and column.shape[:1] == (None,):  # [] cannot show its other sizes
@@ -77,8 +86,8 @@ def one_value(column: Column, value: Any) -> np.ndarray:
         for axis in column.axes if array.ndim == len(column.shape) else ():
             fixed[axis] = None
         if tuple(fixed) != column.shape:
-            raise _wrong_shape(column, array.shape)
-        if array.size * column.dtype.itemsize > MAX_FIELD_BYTES:
+            raise _wrong_shape(column, tuple(array.shape))
+        if math.prod(array.shape) * column.dtype.itemsize > MAX_FIELD_BYTES:
             raise refusal(column.key, f"one value is over the limit of {MAX_FIELD_BYTES:,} bytes")
     return array if is_plain else cast(column.key, array, column.dtype)
 
@@ -88,8 +97,8 @@ def many_values(
 ) -> tuple[tuple[int, ...], list[Any]]:
     """The sizes of the leading `axes`, and each field's values with those axes flattened.
 
-    A fixed field gives an array, and a varying one a list of arrays. With `keep_tensors`, inline
-    tensors that need no conversion stay on their device.
+    A fixed field gives an array, and a varying one a list of arrays. With `keep_tensors`, CUDA
+    tensors stay where they are, and their values are neither converted nor checked.
     """
     counted: tuple[Column, tuple[int, ...]] | None = None
     values = leaves(layout, rows)
@@ -99,7 +108,7 @@ def many_values(
             left_out.append((index, column))
             continue
         if column.axes:
-            leading, value = _varying(column, value, axes)
+            leading, value = _varying(column, value, axes, keep_tensors)
         else:
             leading, value = _fixed(column, value, axes, keep_tensors)
         counted = counted or (column, leading)
@@ -117,9 +126,8 @@ def many_values(
 
 
 def _fixed(column: Column, value: Any, axes: int, keep_tensors: bool) -> tuple[Any, Any]:
-    stays = keep_tensors and column.is_inline and is_tensor(value)
-    stays = stays and str(value.dtype) == f"torch.{column.dtype.name}"
-    array = value.detach() if stays else field_array(column.key, value)
+    stays = keep_tensors and stays_on_gpu(value, column.dtype)
+    array = _detached(value) if stays else field_array(column.key, value)
     shape = tuple(array.shape)
     if len(shape) < axes:
         raise refusal(column.key, f"shape {shape} lacks the leading axes that count rows")
@@ -130,22 +138,26 @@ def _fixed(column: Column, value: Any, axes: int, keep_tensors: bool) -> tuple[A
     if not stays:
         array = cast(column.key, array, column.dtype)
     if axes != 1:
-        array = array.reshape(int(np.prod(shape[:axes])), *column.shape)
+        array = array.reshape(math.prod(shape[:axes]), *column.shape)
     return shape[:axes], array
 
 
-def _varying(column: Column, value: Any, axes: int) -> tuple[tuple[int, ...], list[np.ndarray]]:
+def _varying(column: Column, value: Any, axes: int, keep_tensors: bool) -> tuple[Any, list[Any]]:
     if axes == 0:
-        return (), [one_value(column, value)]
+        return (), [one_value(column, value, keep_tensors)]
     value = unwrapped(column.key, value)
     if not isinstance(value, list | tuple) and not getattr(value, "ndim", 0):
         entry = column.text.__name__ if column.text else "array"
         raise refusal(column.key, f"expected a list with one {entry} a row, but got {shown(value)}")
-    entries = [_varying(column, entry, axes - 1) for entry in value]
+    entries = [_varying(column, entry, axes - 1, keep_tensors) for entry in value]
     inner = {leading for leading, _ in entries} or {(0,) * (axes - 1)}
     if len(inner) > 1:
         raise refusal(column.key, "its steps hold unequal numbers of streams")
     return (len(entries), *inner.pop()), [array for _, arrays in entries for array in arrays]
+
+
+def _detached(tensor: Any) -> Any:
+    return tensor.detach() if tensor.requires_grad else tensor
 
 
 def _wrong_shape(column: Column, shape: tuple[int, ...]) -> SchemaError:

@@ -23,7 +23,7 @@ class Packed(NamedTuple):
     # which a local storage copies in without packing them first.
     records: Any
     refs: np.ndarray  # int64[rows, references, 2]: offset and size in `blobs`, or (a size, 0)
-    blobs: Any  # uint8
+    blobs: Any  # uint8, or `DeviceBlobs`
 
 
 class Blobs(NamedTuple):
@@ -82,6 +82,9 @@ class Chunk:
     priorities: np.ndarray | None = None  # float64; NaN asks for the default
     cuts: np.ndarray | None = None  # keys of streams to cut before these rows
     ids: np.ndarray | None = None  # for rows that keep the ids they had
+    # bool[keys, Layout.twins]: the parts of each stream's first row that repeat those of the row
+    # that it wrote last. None leaves the ring to compare them.
+    repeats: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.flags)
@@ -109,9 +112,10 @@ class Chunk:
         """Some of the rows, without the cuts."""
         records = self.rows.records
         records = [c[index] for c in records] if isinstance(records, list) else records[index]
+        parts = self.rows.refs[index], self.rows.blobs
         return Chunk(
             self.layout,
-            Packed(records, *compact(self.rows.refs[index], self.rows.blobs)),
+            Packed(records, *(compact(*parts) if isinstance(parts[1], np.ndarray) else parts)),
             self.flags[index],
             self.keys,
             self.lanes[index],

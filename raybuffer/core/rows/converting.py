@@ -15,6 +15,8 @@ from raybuffer.core.rows.tables import Unusable, column_values, is_missing, is_n
 
 _DEEPEST = 32
 _PLAIN = (list, tuple, float, int, str, bytes, np.generic)
+_REAL_TENSORS = {"torch.bool", "torch.bfloat16"}
+_REAL_TENSORS |= {f"torch.{np.dtype(code)}" for code in "bhiqBHIQefd"}
 _largest = np.maximum.reduce
 _INT64 = np.dtype(np.int64)
 _INFINITY = int(np.float64(np.inf).view(np.uint64))
@@ -27,6 +29,15 @@ def refusal(key: Key, reason: str) -> SchemaError:
 def is_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")  # a shard must not import it
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def stays_on_gpu(value: Any, dtype: np.dtype) -> bool:
+    """Whether it is a CUDA tensor that can be made that dtype where it is."""
+    if type(value) is np.ndarray or not (is_tensor(value) and value.is_cuda):
+        return False
+    is_real = str(value.dtype) in _REAL_TENSORS and dtype.kind != "c"
+    is_alike = is_real or (str(value.dtype) == f"torch.{dtype}" and not value.is_conj())
+    return is_alike and str(value.layout) == "torch.strided" and not value.is_neg()
 
 
 def is_group(value: Any) -> bool:

@@ -19,7 +19,6 @@ from raybuffer.core.rows.chunk import (
     no_refs,
 )
 from raybuffer.core.rows.compression import compress
-from raybuffer.core.rows.converting import to_array
 from raybuffer.core.rows.copying import same_bytes, transpose_each
 from raybuffer.core.rows.layout import Layout
 
@@ -29,7 +28,7 @@ def encode(
     values: list[Any],
     keys: np.ndarray,
     lanes: np.ndarray,
-    priorities: np.ndarray | None,
+    priorities: np.ndarray | None = None,
     records: np.ndarray | None = None,
     travels: bool = True,
 ) -> Chunk:
@@ -48,7 +47,7 @@ def encode(
 
 def end_flags(layout: Layout, values: dict[Any, Any], rows: int) -> np.ndarray:
     flags = np.zeros(rows, np.uint8)
-    true = {role: to_array(values[column]).reshape(rows) for role, column in layout.roles.items()}
+    true = {role: values[column].reshape(rows) for role, column in layout.roles.items()}
     true = {role: _as_flags(role, marks) for role, marks in true.items() if np.count_nonzero(marks)}
     for marks in true.values():
         flags[marks] = ENDED
@@ -65,36 +64,46 @@ def _as_flags(role: str, marks: np.ndarray) -> np.ndarray:
     return marks.astype(bool)
 
 
-def _parts(
-    layout: Layout, values: dict[Any, Any], lanes: np.ndarray, streams: int, travels: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    rows = len(lanes)
-    refs = np.zeros((rows, layout.references, 2), np.int64)
-    placed: list[tuple[int, np.ndarray]] = []
-    total = 0
+def place_parts(
+    layout: Layout, values: dict[Any, Any], rows: int, grain: int = 1
+) -> tuple[np.ndarray, int]:
+    """References to every part, as if none were shared, and the bytes that they span.
+
+    Each field's parts lie together. Those of a fixed size start at multiples of `grain`.
+    """
+    refs, total = np.zeros((rows, layout.references, 2), np.int64), 0
     for column in layout.outside:
         own = refs[:, column.references]
         if column.axes:
-            arrays = values[column]
-            shapes = np.array([a.shape for a in arrays], np.int64).reshape(rows, len(column.shape))
+            shapes = np.array([value.shape for value in values[column]], np.int64)
+            shapes = shapes.reshape(rows, len(column.shape))
             sizes = shapes.prod(axis=1) * column.dtype.itemsize
             starts, room = end_to_end(sizes)
             own[:, 0, 0], own[:, 0, 1] = starts + total, sizes
             own[:, 1:, 0] = shapes[:, column.axes]
-            placed += zip(own[:, 0, 0].tolist(), arrays, strict=True)
-            total += room
         else:
             size = column.nbytes // column.parts
-            own[..., 0] = total + size * np.arange(rows * column.parts).reshape(rows, column.parts)
+            step = -(-size // grain) * grain
+            own[..., 0] = total + step * np.arange(rows * column.parts).reshape(rows, column.parts)
             own[..., 1] = size
-            placed.append((total, values[column]))
-            total += aligned(rows * column.nbytes)
+            room = aligned(rows * column.parts * step)
+        total += room
+    return refs, total
+
+
+def _parts(
+    layout: Layout, values: dict[Any, Any], lanes: np.ndarray, streams: int, travels: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    rows = len(lanes)
+    refs, total = place_parts(layout, values, rows)
     blobs = (np.zeros if travels else np.empty)(total, np.uint8)
-    for start, array in placed:
-        np.ndarray(array.shape, array.dtype, blobs, start)[...] = array
-    for column in layout.outside:
-        if column.run and rows:
-            stacks = blobs[refs[0, column.start, 0] :][: rows * column.nbytes]
+    for column in layout.outside if rows else ():
+        arrays = values[column] if column.axes else [values[column]]
+        starts = refs[: len(arrays), column.start, 0].tolist()
+        for start, array in zip(starts, arrays, strict=True):
+            np.ndarray(array.shape, array.dtype, blobs, start)[...] = array
+        if column.run:
+            stacks = blobs[starts[0] :][: rows * column.nbytes]
             transpose_each(stacks, column.pixels, column.parts, column.run)
     if layout.shares_parts:
         _share(refs, blobs, layout.twins, lanes, streams)

@@ -46,6 +46,10 @@ class QueueRing(Ring):
         self._skip_gone()
         return selection
 
+    def put_back(self, tail: int, takes: int) -> None:
+        self.state.tail, self.state.takes = tail, takes
+        self._rebuild()
+
     def flags_of(self, slots: Array) -> Array:
         """A copy lacks the rows that were too few for a window, and with them the end's flag."""
         flags = super().flags_of(slots)

@@ -7,7 +7,7 @@ import numpy as np
 
 from raybuffer.core import checks
 from raybuffer.core.errors import ConfigError
-from raybuffer.core.field import Name, field_names, is_float, label, under
+from raybuffer.core.field import Name, field_names, label, under
 from raybuffer.core.ring.eligibility import MAX_SPAN
 from raybuffer.core.rows.layout import Column, Layout
 from raybuffer.core.views.selection import Selection
@@ -65,24 +65,27 @@ class NStep(Consecutive):
                 )
 
     def fold(self, stored: Stored, selection: Selection) -> Selection:
-        """Only the summed fields are read for every step."""
-        real = selection.rows >= 0
-        steps = real.sum(axis=1)
-        lasts = selection.rows[np.arange(len(steps)), steps - 1]
-        powers = self.gamma ** np.arange(self.n + 1)
-        sums = []
-        for column in self.folded_columns(stored.layout)[0]:
-            values = stored.column(column, selection.rows).astype(np.float64)
-            values[~real] = 0
-            dtype = column.dtype if is_float(column.dtype) else np.float32
-            sums.append((np.moveaxis(values, 1, -1) @ powers[:-1]).astype(dtype))
-        return selection._replace(
+        """Only the summed fields are read for every step. On a device, the reader sums them."""
+        from raybuffer.core.ring.chains import ends_of  # only now: it imports Numba
+
+        steps, lasts = ends_of(selection.rows)
+        discounts = self._powers().astype(np.float32).take(steps)
+        discounts[stored.terminated(lasts)] = 0
+        selection = selection._replace(
             rows=selection.rows[:, :1].copy(),
             lasts=lasts[:, None],
-            discounts=np.where(stored.terminated(lasts), 0, powers[steps]).astype(np.float32),
-            sums=tuple(sums),
+            discounts=discounts,
             steps=steps,
+            spans=selection.rows,
         )
+        return self.summed(stored, selection) if stored.device is None else selection
+
+    def step_weights(self) -> np.ndarray:
+        return self._powers()[:-1]
+
+    @lru_cache(maxsize=64)  # noqa: B019
+    def _powers(self) -> np.ndarray:
+        return self.gamma ** np.arange(self.n + 1)
 
     @lru_cache(maxsize=64)  # noqa: B019
     def folded_columns(self, layout: Layout) -> tuple[list[Column], list[Column]]:

@@ -16,9 +16,10 @@ class Selection(NamedTuple):
     sums: tuple[np.ndarray, ...] = ()
     steps: np.ndarray | None = None  # NStep: how many were summed
     slots: np.ndarray | None = None  # as the kinds count them
+    spans: np.ndarray | None = None  # NStep: the rows of every step, until `sums` are worked out
 
     def take(self, index: Any) -> "Selection":
-        ids, rows, probabilities, lasts, discounts, sums, steps, slots = self
+        ids, rows, probabilities, lasts, discounts, sums, steps, slots, spans = self
         return Selection(
             ids[index],
             rows[index],
@@ -28,6 +29,7 @@ class Selection(NamedTuple):
             tuple(each[index] for each in sums) if sums else sums,
             None if steps is None else steps[index],
             None if slots is None else slots[index],
+            None if spans is None else spans[index],
         )
 
     def with_samples(self, index: np.ndarray, other: "Selection") -> "Selection":

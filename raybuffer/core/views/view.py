@@ -1,12 +1,12 @@
 """What the rest of the buffer asks of a view. `import raybuffer` loads this, so Numba stays out."""
 
 from collections.abc import Callable
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
 from raybuffer.core.errors import ConfigError
-from raybuffer.core.field import Field, Name, is_single, is_text, label
+from raybuffer.core.field import Field, Name, is_float, is_single, is_text, label
 from raybuffer.core.ring.eligibility import Eligibility
 from raybuffer.core.rows.layout import Column, Layout
 from raybuffer.core.views.selection import Selection
@@ -19,6 +19,7 @@ class Stored(Protocol):
 
     layout: Layout
     slots: int
+    device: Any  # None for the host. On any other, `column` has to wait for a copy
 
     def column(self, column: Column, rows: np.ndarray) -> np.ndarray: ...
     def terminated(self, rows: np.ndarray) -> np.ndarray: ...
@@ -71,6 +72,22 @@ class View:
     def fold(self, stored: Stored, selection: Selection) -> Selection:
         """Turns every row that the samples span into the rows and values that a batch gets."""
         return selection
+
+    def step_weights(self) -> np.ndarray:
+        """What each step counts for in a sum."""
+        return np.ones(self.span)
+
+    def summed(self, stored: Any, selection: Selection) -> Selection:
+        """Works out `sums` on the host from the `spans`, if that is still to do."""
+        if (spans := selection.spans) is None:
+            return selection
+        sums = []
+        for column in self.folded_columns(stored.layout)[0]:
+            values = stored.column(column, spans).astype(np.float64)
+            values[spans < 0] = 0
+            dtype = column.dtype if is_float(column.dtype) else np.float32
+            sums.append((np.moveaxis(values, 1, -1) @ self.step_weights()).astype(dtype))
+        return selection._replace(sums=tuple(sums), spans=None)
 
     def folded_columns(self, layout: Layout) -> tuple[list[Column], list[Column]]:
         """The columns that `fold` puts in `sums`, and those that are read from its `lasts`."""

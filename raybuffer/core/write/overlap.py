@@ -5,6 +5,7 @@ import numpy as np
 from raybuffer.core.checks import warn
 from raybuffer.core.field import label
 from raybuffer.core.rows.chunk import CUT, ENDED, Chunk
+from raybuffer.core.rows.converting import to_array
 from raybuffer.core.rows.layout import Column
 
 _STEPS_TO_JUDGE = 8
@@ -55,5 +56,8 @@ class OverlapCheck:
 
 
 def _frames(chunk: Chunk, row: int, column: Column) -> list[bytes]:
-    spans = chunk.rows.refs[row, column.references].tolist()
-    return [chunk.rows.blobs[offset : offset + size].tobytes() for offset, size in spans]
+    refs, blobs = chunk.rows.refs[row, column.references], chunk.rows.blobs
+    if not isinstance(blobs, np.ndarray):
+        return [frame.tobytes() for frame in to_array(blobs.take(refs[:, 0], refs.item(0, 1)))]
+    spans = refs.tolist()
+    return [blobs[offset : offset + size].tobytes() for offset, size in spans]

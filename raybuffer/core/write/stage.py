@@ -10,7 +10,9 @@ from raybuffer.core.errors import SchemaError
 from raybuffer.core.rows.checking import leaves, one_value, plain_values
 from raybuffer.core.rows.chunk import CUT, Chunk
 from raybuffer.core.rows.encoding import encode
+from raybuffer.core.rows.gpu_values import gpu_tensors
 from raybuffer.core.rows.layout import ALIGNMENT, Layout, inline_view
+from raybuffer.core.transfers import Download
 from raybuffer.core.write.small_rows import packer
 
 _ndarray = np.ndarray
@@ -35,6 +37,8 @@ class Stage:
         self.cut = np.zeros(room, bool)
         self.priorities = np.full(room, np.nan)
         self.has_priorities = False
+        # The newest copy from a GPU, where each of its arrays goes, and the copy before it.
+        self._arriving: tuple[Download, list[np.ndarray], Any] | None = None
         self._packer = self._pack = packer(layout, self._records)
         self._names = [key[0] for key in layout.fields] if layout.is_flat else []
         self._plan: list[Any] = [
@@ -59,7 +63,7 @@ class Stage:
                 values, self._plan, strict=True
             ):
                 kind = type(value)
-                if kind is Tensor and value.dtype is not bfloat16:
+                if kind is Tensor and value.is_cpu and value.dtype is not bfloat16:
                     value, kind = value.numpy(force=True), _ndarray
                 if kind is _ndarray:
                     if value.dtype is dtype and value.shape == shape:
@@ -72,7 +76,9 @@ class Stage:
                 ):
                     target[at] = value
                     continue
-                value = one_value(column, value)
+                value = one_value(column, value, keep_tensors=True)
+                if type(value) is not _ndarray:  # the general way brings a whole row in one copy
+                    return False
                 if column.axes:
                     value = value.copy()
                     self.varying_bytes += value.nbytes
@@ -101,20 +107,36 @@ class Stage:
         return True
 
     def put_many(self, values: list[Any], lanes: np.ndarray, priorities: np.ndarray | None) -> None:
-        span = slice(self.count, self.count + len(lanes))
+        """Values on a GPU must be of a fixed size and sure to fit. It does not wait for them."""
+        span, targets = slice(self.count, self.count + len(lanes)), []
         for target, value in zip(self._columns, values, strict=True):
+            if isinstance(value, Tensor):
+                targets.append(target[span])
+                continue
             if isinstance(value, list):
                 value = [array.copy() for array in value]
                 self.varying_bytes += sum(array.nbytes for array in value)
             target[span] = value
         self.lanes[span] = lanes
-        if priorities is None:
-            self.count = span.stop
-        else:  # at once, so that an interrupt leaves no priority for a later row
-            self.priorities[span], self.has_priorities, self.count = priorities, True, span.stop
+        arriving = self._arriving
+        if targets:
+            arriving = (Download(list(gpu_tensors(values))), targets, arriving)
+        # At once, so that an interrupt leaves no priority or copy for a later row.
+        if priorities is not None:
+            self.priorities[span], self.has_priorities = priorities, True
+        self._arriving, self.count = arriving, span.stop
+
+    def has_arrived(self) -> bool:
+        """Whether `chunk` would not have to wait for a GPU."""
+        return self._arriving is None or self._arriving[0].has_arrived()
 
     def chunk(self, keys: np.ndarray, travels: bool) -> Chunk:
         """It shares the stage's memory, so send it before the next put."""
+        while self._arriving is not None:
+            download, targets, earlier = self._arriving
+            for target, array in zip(targets, download.arrays(), strict=True):
+                target[...] = array
+            self._arriving = earlier
         rows = self.count
         priorities = self.priorities[:rows].copy() if self.has_priorities else None
         values = [column[:rows] for column in self._columns]

@@ -15,7 +15,7 @@ from raybuffer.core.ring.ring import row_budget
 from raybuffer.core.rows.checking import many_values
 from raybuffer.core.rows.chunk import Chunk
 from raybuffer.core.rows.converting import to_mask, to_priorities
-from raybuffer.core.rows.encoding import encode
+from raybuffer.core.rows.gpu_values import cannot_be_refused, is_on_host, on_host, rows_at
 from raybuffer.core.rows.layout import Layout
 from raybuffer.core.spec import Spec
 from raybuffer.core.write.overlap import OverlapCheck
@@ -31,6 +31,11 @@ class Owner(Protocol):
 
     _spec: Spec
     _layout: Layout | None
+    _is_on_gpu: bool
+
+    def _encode(
+        self, layout: Layout, values: list[Any], keys: np.ndarray, lanes: np.ndarray
+    ) -> Chunk: ...
 
     def _fit(
         self, rows: Any, leading: tuple[int, ...], check: Any
@@ -179,8 +184,8 @@ class Writer:
     def _put(self, rows: Any, expected: tuple[int, ...], priorities: Any, mask: Any) -> None:
         self._check_open()
 
-        def check(layout: Layout) -> tuple[list[Any], np.ndarray, np.ndarray | None]:
-            leading, values = many_values(layout, rows, len(expected))
+        def check(layout: Layout) -> tuple[Any, np.ndarray, np.ndarray | None]:
+            leading, values = many_values(layout, rows, len(expected), keep_tensors=True)
             if self._streams is not None and leading[-1] != self._streams:
                 raise SchemaError(
                     f'field "{label(layout.columns[0].key)}": the axis of streams has '
@@ -190,36 +195,57 @@ class Writer:
             if expected and expected[0] < 0:
                 lanes = np.tile(lanes, leading[0])
             given = None if priorities is None else to_priorities(priorities, leading or (1,))
-            if mask is None:
-                return values, lanes, given
-            kept = np.flatnonzero(to_mask(mask, len(lanes)))
-            values = [[v[i] for i in kept] if isinstance(v, list) else v[kept] for v in values]
-            return values, lanes[kept], None if given is None else given[kept]
+            if mask is not None:
+                kept = np.flatnonzero(to_mask(mask, len(lanes)))
+                values, lanes = rows_at(values, kept), lanes[kept]
+                given = None if given is None else given[kept]
+            return (
+                values if is_on_host(values) else self._from_gpu(layout, values, lanes),
+                lanes,
+                given,
+            )
 
         if (fitted := self._buffer._fit(rows, expected, check)) is None:
             return
         layout, (values, lanes, given) = fitted
         if given is not None and not self._buffer._takes_priorities():
             given = None
-        stage, spec = self._stage, self._buffer._spec
-        budget = row_budget(spec, layout, self._shards)
+        self._take(layout, values, lanes, given)
+
+    def _from_gpu(self, layout: Layout, values: list[Any], lanes: np.ndarray) -> list[Any] | Chunk:
+        """A chunk that stays there; or values to stage, left there if they need not be seen now."""
+        if self._buffer._is_on_gpu:
+            return self._buffer._encode(layout, values, self._keys, lanes)
+        fits_stage = len(lanes) <= max(self._chunk_rows(layout), len(self._keys))
+        if fits_stage and not self._sink.may_refuse and cannot_be_refused(layout, values):
+            return values
+        return on_host(layout, values)
+
+    def _take(self, layout: Layout, values: Any, lanes: np.ndarray, priorities: Any) -> None:
+        """Stages checked values, or sends them in a chunk of their own."""
+        stage, is_chunk = self._stage, isinstance(values, Chunk)
+        budget = row_budget(self._buffer._spec, layout, self._shards)
         # Rows that max_bytes may refuse go alone, or they would take earlier steps with them.
-        is_risky = budget < math.inf and largest_row(layout, values) > budget
-        is_stale = stage is None or stage.layout is not layout
-        if is_stale or is_risky or not self._ready or stage.count + len(lanes) > self._ready:
+        goes_alone = is_chunk or (budget < math.inf and largest_row(layout, values) > budget)
+        # Sending a step at once would mean waiting for its GPU, so it is staged however large.
+        least_room = 0 if goes_alone or is_on_host(values) else len(lanes)
+        is_stale = stage is None or stage.layout is not layout or stage.room < least_room
+        if is_stale or goes_alone or not self._ready or stage.count + len(lanes) > self._ready:
             self._send()
             allowed = self._sink.admit()
             if is_stale:
-                stage = self._stage = Stage(layout, self._chunk_rows(layout), budget)
+                room = max(self._chunk_rows(layout), least_room)
+                stage = self._stage = Stage(layout, room, budget)
             self._ready = 0 if self._sink.may_refuse else min(allowed, stage.room)
-        if is_risky or len(lanes) > self._ready:
+        if goes_alone or len(lanes) > max(self._ready, least_room):
             self._send()  # first, since the sink expects no staged rows even if these are refused
-            chunk = encode(layout, values, self._keys, lanes, given)
+            chunk = values if is_chunk else self._buffer._encode(layout, values, self._keys, lanes)
+            chunk.priorities = priorities
             self._buffer._check_max_bytes(chunk)
             self._dispatch(chunk)
             return
         self._sink.expect()
-        stage.put_many(values, lanes, given)
+        stage.put_many(values, lanes, priorities)
         if stage.varying_bytes > CHUNK_BYTES:
             self._ready = 0
 

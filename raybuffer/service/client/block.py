@@ -26,9 +26,14 @@ class Pool:
     def __init__(
         self, source: Source, selection: Selection, mapping: Mapping | None = None
     ) -> None:
-        self.source, self.selection, self.mapping = source, selection, mapping
+        """Mapped rows are reached through their mapping alone, so that it can let go of them."""
+        self._source, self.selection, self.mapping = None if mapping else source, selection, mapping
         self.used = len(selection.ids)
         self.oldest = int(selection.ids.min()) if mapping else 0
+
+    @property
+    def source(self) -> Any:
+        return self._source if self.mapping is None else self.mapping.source
 
     @classmethod
     def of(cls, samples: Samples, mapping: Mapping | None = None, arena_bytes: int = 0) -> "Pool":
@@ -114,8 +119,9 @@ class Block:
             count = max(min(_RUN_BYTES // max(nbytes, 1), self.batches - self.given), 1)
         assemble = assembler(layout, self._view, count * n, None)
         beta = getattr(self._spec.sampler, "beta", 0.0)
-        # A torn size must not even be looked at, so rows that have sizes are copied out first.
-        has_sizes = self.is_mapped and any(column.axes for column in layout.outside)
+        # The host must not even look at a torn size, so rows that have sizes are copied out first.
+        on_host = [column for column in layout.outside if column.text or self._device is None]
+        has_sizes = self.is_mapped and any(column.axes for column in on_host)
         while (parts := self._parts(self.given * n, (self.given + count) * n)) is not None:
             copies = (
                 [self._detached(part) for part in parts if len(part.selection.ids)]
@@ -152,7 +158,7 @@ class Block:
         """Whether the shards have overwritten none of the rows that were just copied."""
         for pool, part in zip(self.pools, parts, strict=True):
             if pool.mapping is not None:
-                pool.source.settle()
+                part.source.settle()
                 floor, ids = pool.mapping.floor(), part.selection.ids
                 if floor > pool.oldest and len(ids) and ids.min() < floor:
                     return False
@@ -164,13 +170,11 @@ class Block:
 
     def _on_device(self, part: Part) -> Part:
         """If some rows are mapped on a GPU, those that were sent join them there."""
-        if self._device is None or (source := part.source).device is not None:
+        if self._device is None or part.source.device is not None:
             return part
         from raybuffer.core.memory.device import DeviceSource
-        from raybuffer.core.tensors import as_tensor
 
-        records, blobs = (as_tensor(a).to(self._device) for a in (source.records, source.blobs))
-        return part._replace(source=DeviceSource(source.layout, records, source.refs, blobs))
+        return part._replace(source=DeviceSource.copy_of(part.source, self._device))
 
 
 def _merged(parts: Sequence[Part], n: int) -> tuple[Selection, Packed]:

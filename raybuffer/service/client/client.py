@@ -225,6 +225,7 @@ class Client:
             try:
                 self.check()
                 self._look_after_connections()
+                self.mappings.release_lost_gpus()
                 self.promises.repeat()
             except Closed as error:
                 self.end(str(error))

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import weakref
 from typing import Any
 
 from raybuffer.service import notices
@@ -25,6 +26,7 @@ class Mappings:
         self._link, self._connections = link, connections
         self._mapped: dict[tuple[int, Any], Mapping] = {}
         self._tried: dict[tuple[int, Any], Token] = {}
+        self._on_gpus: weakref.WeakSet[Mapping] = weakref.WeakSet()  # with those only a block holds
 
     def get(self, shard: int, device: Any = None) -> Mapping | None:
         """For any thread."""
@@ -38,10 +40,23 @@ class Mappings:
 
     def clear(self) -> None:
         self._mapped, self._tried = {}, {}
+        while self._on_gpus:  # since nothing will watch their shards
+            self._on_gpus.pop().release()
+
+    def release_lost_gpus(self) -> None:
+        """A dead shard's GPU memory stays taken while it is mapped, and its successor needs it."""
+        for mapping in list(self._on_gpus):
+            if mapping.is_abandoned():
+                self._on_gpus.remove(mapping)
+                mapping.release()
+                for key in [key for key, each in self._mapped.items() if each is mapping]:
+                    del self._mapped[key]
+                    self._tried.pop(key, None)
 
     async def _map(self, shard: int, token: Token, device: Any) -> None:
         key, gpu = (shard, device), None
         self._mapped.pop(key, None)
+        self._tried.pop(key, None)
         if device is not None:
             from raybuffer.service import cuda_ipc
 
@@ -51,6 +66,8 @@ class Mappings:
             if isinstance(where, Whereabouts):
                 try:
                     self._mapped[key] = Mapping(where, device)
+                    if where.on_device is not None:
+                        self._on_gpus.add(self._mapped[key])
                 except OSError as error:
                     where = why_unreachable(where, error)
             if isinstance(where, str):

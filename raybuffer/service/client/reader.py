@@ -126,7 +126,8 @@ class Reader(Batches):
             return None
         if self._may_ask_ahead:
             self._ask_ahead(block.batches - block.given - 1)
-        if (batch := block.peek()) is None:
+        is_gathered = block.is_mapped and self._read.device is not None
+        if (batch := self._beside_the_learner(block.peek) if is_gathered else block.peek()) is None:
             self._block, self._blocks_unmapped = None, _BLOCKS_UNMAPPED
             self._spares = max(self._spares, 2 * block.evicted)
             self._client.background.soon(self._planner.undo, self._read, block)

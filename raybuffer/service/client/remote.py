@@ -15,7 +15,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from ray import cloudpickle
 
 from raybuffer.core import checks
 from raybuffer.core.errors import Closed, ConfigError, Error, SchemaError
@@ -260,7 +259,7 @@ class Remote(Verbs):
 
     def _draw(self, n: int, view: View, timeout: float | None, delivery: Delivery) -> Any:
         self._check()
-        spec, delivery = self._spec, _for_wire(delivery)
+        spec, delivery = self._spec, results.for_wire(delivery)
         read = Read(spec, view, n, slots=delivery.slots)
         if self._draws_alone and not delivery.slots and (parts := self._draw_mapped(read)):
             return self._client.link.put(results.batch(view, parts, delivery))
@@ -312,7 +311,7 @@ class Remote(Verbs):
         await self._client.mappings.follow({i: each.token for i, each in drawn.items()}, None)
 
     def _fetch(self, request: Fetch, delivery: Delivery) -> Any:
-        return self._read("fetch", request, _for_wire(delivery))
+        return self._read("fetch", request, results.for_wire(delivery))
 
     def _scan(self, shard: int, start: int, stop: int | None, nbytes: int) -> Scanned:
         return self._led_here(partial(Leading.scan, shard=shard, asked=p.Scan(start, stop, nbytes)))
@@ -326,10 +325,3 @@ class Remote(Verbs):
         self._check()
         read = Read(self._spec, self._spec.view, n)
         return Reader(self._client, self._sender, self._news, read, prefetch, device, timeout)
-
-
-def _for_wire(delivery: Delivery) -> Delivery:
-    """A shard only passes `finish` on, and must not import what it needs."""
-    if delivery.finish is None:
-        return delivery
-    return delivery._replace(finish=cloudpickle.dumps(delivery.finish))

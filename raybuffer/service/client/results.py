@@ -5,10 +5,14 @@ a handle gives real ObjectRefs of torch values from shards that never import tor
 """
 
 import pickle
+import secrets
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from ray import cloudpickle
+from ray.exceptions import RayTaskError
 
 from raybuffer.core.memory.storage import Source
 from raybuffer.core.read.parts import Part
@@ -18,6 +22,7 @@ from raybuffer.core.spec import View
 from raybuffer.service.protocol import Samples
 
 _SMALL_BYTES = 1 << 17
+_PROCESS = secrets.token_hex(8)
 
 
 class Arriving:
@@ -28,6 +33,19 @@ class Arriving:
 
     def __reduce__(self) -> Any:
         return self._call
+
+
+def for_wire(delivery: Delivery) -> Delivery:
+    """A shard only passes it on, and must not import what `finish` needs."""
+    if delivery.finish is not None:
+        delivery = delivery._replace(finish=cloudpickle.dumps(delivery.finish))
+    if delivery.device == "cuda":
+        import torch
+
+        # An awaited ref is opened on a thread of Ray's, whose current GPU is the first.
+        if torch.cuda.is_initialized():
+            return delivery._replace(caller=(_PROCESS, f"cuda:{torch.cuda.current_device()}"))
+    return delivery
 
 
 def batch(view: View, parts: list[Samples], delivery: Delivery, evicted: int = 0) -> Arriving:
@@ -47,7 +65,12 @@ def _open_batch(view: View, parts: list[Any], delivery: Delivery, evicted: int) 
     if delivery.finish is not None:
         delivery = delivery._replace(finish=pickle.loads(delivery.finish))
     opened = [Part(Source(layout_from(s.layout), *s.rows), s.selection(), s.places) for s in parts]
-    return deliver(view, opened, delivery, evicted)
+    if delivery.caller is not None and delivery.caller[0] == _PROCESS:
+        delivery = delivery._replace(device=delivery.caller[1])
+    try:
+        return deliver(view, opened, delivery, evicted)
+    except Exception as error:  # raised here, Ray would report it as a fault of its own
+        return RayTaskError("read", traceback.format_exc(), error)
 
 
 def _open_ids(array: np.ndarray) -> Any:

@@ -93,7 +93,10 @@ class RemoteSink:
             self.expect()
             return
         try:
-            self._writer._send()
+            if self._writer._stage is None or self._writer._stage.has_arrived():
+                self._writer._send()
+            else:
+                self.expect()
         except Exception as error:
             self._note(p.Failure.of(error))
         finally:

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from raybuffer.core.errors import Error
+from raybuffer.core.errors import Error, StorageFull
 from raybuffer.core.memory.regions import Memory, Region, disk_file
 from raybuffer.core.memory.storage import TOKEN
 from raybuffer.core.memory.table import State
@@ -100,7 +100,7 @@ class Durable:
 
         def load(memory: Memory) -> Ring:
             ring = load_ring(manifest, spec, memory, self._index, self._recipe.shards)
-            ring.cut(list(ring.open_streams))
+            ring.cut(list(ring.streams.positions()))
             if new_era:
                 ring.state.next_id = self._fresh_id(ring.state.next_id)
             return ring
@@ -214,6 +214,8 @@ class Durable:
                 self.restore(path, spec, new_era=True)
                 break
             except Error as error:
+                if isinstance(error, StorageFull) and device_of(spec.storage):
+                    raise  # to try again, once the readers have let go of the old rows
                 logger.warning("Shard %d cannot restore itself: %s", self._index, error)
         else:
             self.loss = time.time(), f"{lost} There was no checkpoint, so all its rows are gone."

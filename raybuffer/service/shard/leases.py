@@ -35,7 +35,7 @@ class Leases:
         if now - self._checked > LEASE_SECONDS / 2:  # it was this shard that stood still
             self._heard = {}
         self._checked = now
-        streams = ring.open_streams if needs_cuts(ring.spec) else {}
+        streams = ring.streams.positions() if needs_cuts(ring.spec) else {}
         self._heard = {key: self._heard.get(key, now) for key in (*streams, *self._loans)}
         for client in alive:
             self._heard |= dict.fromkeys(self._heard.keys() & self._held.get(client, ()), now)
@@ -48,6 +48,6 @@ class Leases:
 
 
 def _is_unfinished(ring: Ring, stream: int) -> bool:
-    position = ring.open_streams.get(stream, -1)
+    position = ring.streams.positions().get(stream, -1)
     ends = ending_flags(ring.spec.view.crosses_episodes)
     return position >= ring.state.tail and not ring.table.flags[position % ring.table.slots] & ends
