@@ -18,6 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _BYTES = ir.IntType(8).as_pointer()
 _INT = ir.IntType(32)
+_STEP = np.uint64(0x9E3779B97F4A7C15)  # of the generator's state
 
 
 def kernel(function: Function) -> Function:
@@ -124,16 +125,29 @@ def generator(seed: int | None, *stream: int) -> np.ndarray:
 
 
 @kernel
-def uniform(state: np.ndarray) -> Any:
-    """The generator's next number in [0, 1)."""
-    state[0] += np.uint64(0x9E3779B97F4A7C15)
-    bits = state[0]
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+def _number(word: Any) -> Any:
+    bits = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     bits ^= bits >> np.uint64(31)
     return np.int64(bits >> np.uint64(11)) * 2.0**-53
 
 
 @kernel
+def uniform(state: np.ndarray) -> Any:
+    """The generator's next number in [0, 1)."""
+    state[0] += _STEP
+    return _number(state[0])
+
+
+@kernel
 def below(state: np.ndarray, bound: int) -> int:
     return min(int(uniform(state) * bound), bound - 1)
+
+
+@kernel
+def fill_below(state: np.ndarray, bound: int, out: np.ndarray) -> None:
+    """As `below` for each entry. No number depends on the one before, so the loop vectorises."""
+    first = state[0] + _STEP
+    for index in range(len(out)):
+        out[index] = min(np.int32(_number(first + np.uint64(index) * _STEP) * bound), bound - 1)
+    state[0] += np.uint64(len(out)) * _STEP

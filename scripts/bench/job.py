@@ -5,6 +5,7 @@ import json
 import statistics
 import sys
 import warnings
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from timing import in_turns, one_window, window_times
@@ -86,7 +87,10 @@ def main(job):
     # Torch only warns of a tensor over read-only memory, which would not be the caller's own.
     warnings.filterwarnings("error", "The given NumPy array is not writable", module="workloads")
     module, name = job.function.split(":")
-    getattr(importlib.import_module(module), name)(job)
+    with ExitStack() as stack:
+        if job.arguments.get("stand_in"):
+            stack.enter_context(importlib.import_module("tests.gpu.stand_in").installed())
+        getattr(importlib.import_module(module), name)(job)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Sets up the peers' environments, and runs each job in one of them, on loopback."""
 
 import json
+import math
 import os
 import shutil
 import signal
@@ -54,7 +55,8 @@ def versions(python):
 class Run:
     """Runs jobs one after another, and gathers their figures. A failed job ends no other."""
 
-    def __init__(self, seconds, scale=1.0, blas_threads=1):
+    def __init__(self, seconds, scale=1.0, blas_threads=1, seconds_in_all=math.inf):
+        self.deadline = time.monotonic() + seconds_in_all
         self.settings = {"seconds": seconds, "scale": scale}
         self.threads = ONE_THREAD | {"OPENBLAS_NUM_THREADS": str(blas_threads)}
         self.figures, self.failures, self.versions = {}, {}, {}
@@ -82,7 +84,10 @@ class Run:
             figures.touch()
             job = {"function": function, "arguments": given, "path": str(figures), **self.settings}
             settings = quiet_environment(home) | self.threads | dict(variables)
-            status = _wait([*command, json.dumps(job)], settings | {"RAY_TMPDIR": home}, log)
+            patience = max(min(self.deadline - time.monotonic(), PATIENCE), 0)
+            status = _wait(
+                [*command, json.dumps(job)], settings | {"RAY_TMPDIR": home}, log, patience
+            )
             for line in figures.read_text().splitlines():
                 self.figures |= json.loads(line)
             print(f" {time.perf_counter() - started:.0f} s", file=sys.stderr)
@@ -97,7 +102,7 @@ class Run:
         path.write_text(json.dumps(kept, indent=1) + "\n")
 
 
-def _wait(command, variables, log):
+def _wait(command, variables, log, patience):
     """Returns what went wrong, if anything. Nothing that the job started outlives it."""
     paths = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH"), str(ROOT)]))
     environment = os.environ | variables | {"PYTHONPATH": paths}
@@ -109,9 +114,9 @@ def _wait(command, variables, log):
     except FileNotFoundError as error:
         return f"it needs {error.filename}"
     try:
-        return f"exit status {process.returncode}" if process.wait(PATIENCE) else None
+        return f"exit status {process.returncode}" if process.wait(patience) else None
     except subprocess.TimeoutExpired:
-        return f"no end after {PATIENCE} s"
+        return f"no end after {patience:.0f} s"
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)

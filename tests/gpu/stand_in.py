@@ -59,6 +59,7 @@ def _replacements(room_file):
         "stream": gpu.stream,
         "current_stream": gpu.current_stream,
         "synchronize": lambda device=None: gpu.current_stream(device).synchronize(),
+        "set_sync_debug_mode": functools.partial(setattr, gpu, "sync_debug_mode"),
         "is_current_stream_capturing": lambda: False,
     }
     methods = {

@@ -1,6 +1,7 @@
-"""CPU tensors that pass for CUDA ones. They refuse what CUDA refuses, and count what costs there."""
+"""CPU tensors that pass for CUDA ones. They refuse what CUDA does, and count what costs there."""
 
 import threading
+import warnings
 import weakref
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ SIZES = {"nonzero", "argwhere", "unique", "unique_consecutive", "masked_select",
 DESCRIBES = {"__get__", "__set__", "__len__", "__hash__", "dim", "size", "stride", "numel"}
 DESCRIBES |= {"is_contiguous", "is_conj", "is_neg", "is_floating_point", "is_complex"}
 DESCRIBES |= {"element_size", "data_ptr", "untyped_storage", "storage_offset", "ndimension"}
+DESCRIBES |= {"_has_compatible_shallow_copy_type"}
 # All that CUDA's kernels are sure to do with uint16, uint32 and uint64: view, copy and convert.
 WIDE_UNSIGNED = {torch.uint16, torch.uint32, torch.uint64}
 MOVES = {"view", "reshape", "flatten", "as_strided", "contiguous", "clone", "detach", "copy_", "to"}
@@ -42,6 +44,8 @@ class Stream:
         self.device, self.under_way = gpu.resolved(device), []
 
     def synchronize(self):
+        if gpu.sync_debug_mode == "warn":
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
         self.record_event().synchronize()
 
     def record_event(self):
@@ -83,7 +87,7 @@ class Machine:
     def reset(self):
         self.count, self.room, self.failure = 2, 1 << 40, None
         self.is_busy = False  # whether a copy stays under way until it is waited for
-        self._taken = {}
+        self.sync_debug_mode, self._taken = "default", {}
         self._thread, self._default_streams = threading.local(), {}
         self.pinned = {}
 
@@ -206,7 +210,9 @@ class CudaTensor(torch.Tensor):
                 gpu.note("downloads", tensors[0].nbytes if name in READS else 8)
                 gpu.current_stream(device).synchronize()
             result = function(*args, **kwargs)
-            return tree_map(lambda each: _on(device, each), result) if name != "size" else result
+            if isinstance(result, torch.Size):
+                return result
+            return tree_map(lambda each: _on(device, each), result)
 
 
 def _on(device, value):

@@ -32,14 +32,14 @@ def test_a_buffer_that_cannot_fit_is_refused_at_once(any_gpu):
 
 def test_an_unusable_gpu_is_not_taken_for_a_full_one(stand_in):
     stand_in.failure = "CUDA error: no kernel image is available for execution on the device"
-    with pytest.raises(rb.ConfigError, match="cannot be used: .*no kernel image"):
+    with pytest.raises(rb.ConfigError, match=r"cannot be used: .*no kernel image"):
         rb.Buffer(rb.Spec(8, PLAIN, storage="cuda"))
 
 
 def test_a_hidden_gpu_is_said_to_be_hidden(stand_in, monkeypatch):
     stand_in.count = 0
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    with pytest.raises(rb.ConfigError, match="sees 0 .*CUDA_VISIBLE_DEVICES is ''"):
+    with pytest.raises(rb.ConfigError, match=r"sees 0 .*CUDA_VISIBLE_DEVICES is ''"):
         rb.Buffer(rb.Spec(8, storage="cuda"))
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from raybuffer.core.native import below, kernel
+from raybuffer.core.native import below, fill_below, kernel
 from raybuffer.core.ring.chains import Chains, starts_sample
 from raybuffer.core.ring.eligibility import ELIGIBLE, Eligibility
 from raybuffer.core.ring.ring import Ring
@@ -60,8 +60,9 @@ def draw_uniform(
 
 @kernel
 def _draw_rows(state: Array, first: int, size: int, slots: int, out: Array) -> None:
+    fill_below(state, size, out)
     for index in range(len(out)):
-        slot = first + below(state, size)
+        slot = first + out[index]
         out[index] = slot - slots if slot >= slots else slot
 
 
@@ -78,20 +79,25 @@ def _draw_by_trial(
     state: Array, first: int, size: int, slots: int, test: Test, replace: bool, out: Array
 ) -> None:
     seen = np.full(0 if replace else 4 * len(out), -1, np.int32)  # an open-addressed set
-    found = 0
+    status, found = test[0], 0
+    is_by_status = len(status) > 0 and not test[3]
     while found < len(out):
-        slot = (first + below(state, size)) % slots
-        if not _qualifies(test, slot):
-            continue
-        if not replace:
-            probe = slot * 2654435761 % len(seen)
-            while seen[probe] >= 0 and seen[probe] != slot:
-                probe = (probe + 1) % len(seen)
-            if seen[probe] == slot:
-                continue
-            seen[probe] = slot
-        out[found] = slot
-        found += 1
+        tries = out[found:]  # all at once, so that their cache misses overlap
+        _draw_rows(state, first, size, slots, tries)
+        for slot in tries:
+            counts = status[slot] == ELIGIBLE if is_by_status else _qualifies(test, slot)
+            out[found] = slot
+            found += counts and (replace or _is_new(seen, slot))
+
+
+@kernel
+def _is_new(seen: Array, slot: int) -> bool:
+    """Also adds it."""
+    probe = slot * 2654435761 % len(seen)
+    while seen[probe] >= 0 and seen[probe] != slot:
+        probe = (probe + 1) % len(seen)
+    was_seen, seen[probe] = seen[probe] == slot, slot
+    return not was_seen
 
 
 @kernel

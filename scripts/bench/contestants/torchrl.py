@@ -37,9 +37,9 @@ def filled(make, workload, device="cpu"):
         batch_size=max(1, workload.batch) * max(1, workload.window),
     )
     # A dict of tensors samples faster than a TensorDict, but adds slower and has no slices.
-    wrap = tensors if workload.batch and not workload.window else _tensordict
+    wrap = dict if workload.batch and not workload.window else _tensordict
     for block in workload.blocks():
-        buffer.extend(wrap(block))
+        buffer.extend(wrap({name: each.to(device) for name, each in tensors(block).items()}))
     return buffer
 
 
@@ -57,7 +57,7 @@ def operation(buffer, workload, device="cpu"):
         return lambda: buffer.sample().reshape(workload.batch_shape)
     if workload.batch:
         return buffer.sample
-    return partial(buffer.add, _tensordict(workload.rows(1))[0])
+    return partial(buffer.add, _tensordict(tensors(workload.rows(1)))[0])
 
 
 def _sampler(workload):
@@ -70,7 +70,7 @@ def _sampler(workload):
 
 
 def _tensordict(columns):
-    return TensorDict(tensors(columns), [len(columns["done"])])
+    return TensorDict(columns, [len(columns["done"])])
 
 
 def _copied(run, workload):
