@@ -14,8 +14,10 @@ import pytest
 import ray
 import torch
 
+import raybuffer as rb
 from tests.cluster.hosts import two_hosts
 from tests.cluster.nodes import eventually
+from tests.gpu.steps import filled, step
 
 BENCH = Path(__file__).parents[1] / "scripts" / "bench"
 WORKLOADS = ("control", "add", "prioritized", "atari", "dreamer")
@@ -256,3 +258,61 @@ def test_the_link_delays_both_ways(bench, tmp_path):
     with two_hosts(tmp_path) as (near, far):
         bench("groups.link").slow_down(near, far, 0.1)
         assert float(near.run(sys.executable, "-c", ROUND_TRIP, far.ip)[1]) >= 0.2
+
+
+def test_the_gpu_benchmark_is_rehearsed_on_the_stand_in(tmp_path):
+    out, small = tmp_path / "gpu.json", ["--scale=0.002", "--seconds=0.002", "-w", "control"]
+    command = [sys.executable, BENCH / "gpu.py", "--device=stand-in", "--no-tests", *small]
+    printed = subprocess.check_output([*command, "--out", out], text=True)
+    figures = json.loads(out.read_text())["figures"]
+    for what in ("write", "sample-256", "sample-32768"):
+        assert f"simulator/rows/{what}/time/raybuffer:torchrl" in figures
+        assert f"| simulator/n-step/{what} |" in printed
+    assert "served/n-step/batches-32768/time/raybuffer:plain" in figures
+    assert "says nothing of a GPU's speed" in printed
+
+
+@pytest.mark.parametrize(
+    ("group", "broken", "message"),
+    [
+        ("local", "raybuffer.core.rows.checking.stays_on_gpu", "left the path"),
+        ("served", "raybuffer.core.rows.checking.stays_on_gpu", "left the path"),
+        ("served", "raybuffer.service.client.reader.may_map", "not through CUDA IPC"),
+    ],
+)
+def test_a_fallback_fails_the_gpu_benchmark(
+    bench, job, ray_session, stand_in, monkeypatch, group, broken, message
+):
+    job.arguments.update(device="cuda", storage="cuda", peers=False)
+    monkeypatch.setattr(broken, lambda *_: False)
+    with pytest.raises(RuntimeError, match=message):
+        getattr(bench("groups.simulator"), group)(job)
+
+
+def test_the_plain_rings_n_step_samples_are_raybuffers(bench, stand_in):
+    buffer = rb.Buffer(rb.Spec(40, view=rb.NStep(3, 0.5), storage="cuda"))
+    ring = bench("contestants.plain_ring").PlainRing(step(4, 0), steps=10)
+    filled(buffer, 4, steps=13)
+    for t in range(13):
+        ring.add(step(4, t))
+
+    def samples(batch, discounts):
+        columns = batch["obs"][:, 0], batch["reward"], batch["next_obs"][:, 0], discounts
+        return set(zip(*(column.tolist() for column in columns), strict=True))
+
+    ours, plain = buffer.sample(2000), ring.n_step_sampler(3, 0.5)(2000)
+    assert len(samples(plain, plain["discounts"])) == 32
+    assert samples(plain, plain["discounts"]) <= samples(ours, ours.discounts)
+
+
+def test_a_run_ends_its_jobs_at_its_deadline(bench, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    run = bench("launch").Run(0.01, seconds_in_all=0)
+    run.job("late", "groups.simulator:local")
+    assert run.failures["late"].startswith("no end after 0 s")
+
+
+def test_only_what_another_machine_lacks_is_carried(bench):
+    carried = bench("carry").missing({"torch", "numpy", "numba"}, "3.12")
+    assert {"ray", "msgpack", "torchrl", "pytest"} <= carried.keys()
+    assert not {"torch", "sympy", "numba", "llvmlite", "raybuffer"} & carried.keys()

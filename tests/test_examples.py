@@ -80,3 +80,14 @@ def test_apex_learns_to_balance_the_pole_from_both_shards(run, capsys):
 def test_the_world_model_learns_from_every_workers_frames(run, capsys):
     run("dreamer_windows.py", "--workers 2 --steps 50 --updates 30")
     assert "holds 100 steps" in capsys.readouterr().out
+
+
+def test_the_batched_pendulums_are_held_up(run, capsys):
+    run("batched_pendulums.py", "--envs 256 --target -600")  # as for the one pendulum
+    assert "768,000 rows on cpu" in capsys.readouterr().out
+
+
+def test_on_a_gpu_only_their_end_flags_reach_the_host(run, stand_in):
+    with stand_in.costs() as costs, pytest.raises(SystemExit, match="did not learn"):
+        run("batched_pendulums.py", "--device cuda --envs 64 --steps 25")
+    assert costs.downloads == [64] * 25 + [4]  # and at the end, the score

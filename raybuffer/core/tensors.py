@@ -77,6 +77,8 @@ def _build() -> str:
 
 def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Host to GPU goes through pinned memory, so that the caller need not wait for the copy."""
-    if device.type == "cuda" and tensor.device.type == "cpu":
+    if tensor.device == device:
+        return tensor
+    if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from raybuffer.core.rows.chunk import aligned
-from raybuffer.core.tensors import numpy_dtype, torch_dtype
+from raybuffer.core.tensors import moved, numpy_dtype, torch_dtype
 
 # torch keeps pinned memory for good, so a larger copy does without, and waits.
 MOST_PINNED_BYTES = 256 << 20
@@ -49,7 +49,7 @@ class Download:
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         device = tensors[0].device
         self._forms = [(tensor.shape, numpy_dtype(tensor.dtype)) for tensor in tensors]
-        pieces = [as_bytes(tensor.to(device)) for tensor in tensors]
+        pieces = [as_bytes(moved(tensor, device)) for tensor in tensors]
         whole = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
         self._staged = staging(len(whole), device).copy_(whole, non_blocking=True)
         self._end = None

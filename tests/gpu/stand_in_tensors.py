@@ -41,7 +41,7 @@ class Stream:
     """Work is done at once, but a copy to the host arrives only when someone waits for it."""
 
     def __init__(self, device=None, priority=0):
-        self.device, self.under_way = gpu.resolved(device), []
+        self.device, self._under_way, self._lock = gpu.resolved(device), [], threading.Lock()
 
     def synchronize(self):
         if gpu.sync_debug_mode == "warn":
@@ -49,18 +49,24 @@ class Stream:
         self.record_event().synchronize()
 
     def record_event(self):
-        return Event(self, list(self.under_way))
+        return Event(self, list(self._under_way))
 
     def wait_stream(self, other):
         """The host does not wait for this."""
 
+    def delay(self, target):
+        values = target.clone()
+        target.fill_(1)  # so that reading it too early shows
+        with self._lock:
+            self._under_way.append([target, values])
+
     def arrive(self, copies):
-        for copy in copies:
-            if copy:
+        with self._lock:
+            for copy in filter(None, copies):
                 target, source = copy
                 target.copy_(source)
                 copy.clear()
-        self.under_way = [copy for copy in self.under_way if copy]
+            self._under_way = list(filter(None, self._under_way))
 
 
 @dataclass
@@ -254,8 +260,7 @@ def _count_copy(target, source, non_blocking):
     if not (non_blocking and gpu.is_pinned(on_host)):
         stream.synchronize()
     elif source.is_cuda:
-        stream.under_way.append([target, target.clone()])
-        target.fill_(1)  # so that reading it too early shows
+        stream.delay(target)
 
 
 def _check_dtypes(name, tensors):

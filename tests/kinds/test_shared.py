@@ -42,10 +42,8 @@ def test_an_unknown_or_absent_device_is_refused_at_construction(use):
         use.kind(*use.arguments(f"cuda:{torch.cuda.device_count()}"))
 
 
-@pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @every_kind
-def test_samples_arrive_on_the_gpu(use):
+def test_samples_arrive_on_the_gpu(any_gpu, use):
     on_gpu = drawn(use, "cuda", seed=1)
     assert on_gpu.is_cuda
     assert torch.equal(on_gpu.cpu(), drawn(use, seed=1))

@@ -4,19 +4,18 @@ import numbers
 import sys
 import warnings
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from raybuffer.core.checks import shown, warn
 from raybuffer.core.errors import SchemaError
-from raybuffer.core.field import Key, dtype_named, is_bfloat16, is_float, label
+from raybuffer.core.field import DTYPES, Key, dtype_named, is_bfloat16, is_float, label
 from raybuffer.core.rows.tables import Unusable, column_values, is_missing, is_non_tensor, missing
 
 _DEEPEST = 32
 _PLAIN = (list, tuple, float, int, str, bytes, np.generic)
-_REAL_TENSORS = {"torch.bool", "torch.bfloat16"}
-_REAL_TENSORS |= {f"torch.{np.dtype(code)}" for code in "bhiqBHIQefd"}
 _largest = np.maximum.reduce
 _INT64 = np.dtype(np.int64)
 _INFINITY = int(np.float64(np.inf).view(np.uint64))
@@ -35,9 +34,14 @@ def stays_on_gpu(value: Any, dtype: np.dtype) -> bool:
     """Whether it is a CUDA tensor that can be made that dtype where it is."""
     if type(value) is np.ndarray or not (is_tensor(value) and value.is_cuda):
         return False
-    is_real = str(value.dtype) in _REAL_TENSORS and dtype.kind != "c"
-    is_alike = is_real or (str(value.dtype) == f"torch.{dtype}" and not value.is_conj())
-    return is_alike and str(value.layout) == "torch.strided" and not value.is_neg()
+    return _converts(value.dtype, value.layout, dtype) and not (value.is_conj() or value.is_neg())
+
+
+@lru_cache
+def _converts(given: Any, layout: Any, dtype: np.dtype) -> bool:
+    name = str(given).removeprefix("torch.")
+    is_real = name in DTYPES and not given.is_complex and dtype.kind != "c"
+    return str(layout) == "torch.strided" and (is_real or name == dtype.name)
 
 
 def is_group(value: Any) -> bool:

@@ -17,6 +17,7 @@ from raybuffer.core.rows.converting import cast, to_array
 from raybuffer.core.rows.encoding import end_flags, place_parts
 from raybuffer.core.rows.gpu_values import converted
 from raybuffer.core.rows.layout import ALIGNMENT, Column, Layout
+from raybuffer.core.tensors import moved
 from raybuffer.core.transfers import Download, as_bytes, uploaded
 
 Array = np.ndarray
@@ -64,9 +65,9 @@ def _on_device(
         if type(value) is Array:
             arrays[column] = value
             continue
-        tensors[column], fits = converted(value.to(device), column.dtype)
+        tensors[column], fits = converted(moved(value, device), column.dtype)
         if fits is not None:
-            doubts.append((column, value, fits.to(device)))
+            doubts.append((column, value, fits))
     if arrays:
         tensors.update(zip(arrays, uploaded(list(arrays.values()), device), strict=True))
     return tensors, doubts

@@ -52,6 +52,8 @@ def cannot_be_refused(layout: Layout, values: list[Any]) -> bool:
 
 def converted(tensor: torch.Tensor, dtype: np.dtype) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The tensor in that dtype; and, unless it is sure, whether `cast` would plainly agree."""
+    if tensor.dtype is torch_dtype(dtype):
+        return tensor, None
     result = tensor.to(torch_dtype(dtype))
     if _always_fits(tensor.dtype, dtype):
         return result, None
