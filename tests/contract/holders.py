@@ -44,6 +44,7 @@ UNSHARDED = (*BUFFERS, "handle", "handle_calls", "handle_stand_in", "handle_cuda
 EVERY = (*UNSHARDED, "shards")
 HANDLES = ("handle", "handle_calls", "handle_stand_in", "handle_cuda", "shards")
 SHARDED = ("shards", "shards_calls")
+SHARDED_ON_GPU = ("shards_stand_in", "shards_cuda")
 # A seed turns off a handle's quickest ways of reading, which are the default.
 UNSEEDED = ("unseeded", "unseeded_calls", "unseeded_shards", "unseeded_shards_calls")
 IN_HOST_MEMORY = ("buffer", "buffer_disk", "handle", "handle_calls", "shards")

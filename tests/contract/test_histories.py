@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import raybuffer as rb
 from tests.contract.histories import WIDE, WRITES, History, UnseededHistory, schema_with
-from tests.contract.holders import UNSEEDED, held_by
+from tests.contract.holders import SHARDED_ON_GPU, UNSEEDED, held_by
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -83,7 +83,15 @@ def test_a_buffer_agrees_with_the_model(make, tmp_path, view, sampler):
     play_histories(make, tmp_path, VIEWS[view], st.just(SAMPLERS[sampler]), count=8)
 
 
-@held_by("buffer_disk", "buffer_stand_in", "buffer_cuda", "handle", "handle_calls", "shards")
+@held_by(
+    "buffer_disk",
+    "buffer_stand_in",
+    "buffer_cuda",
+    "handle",
+    "handle_calls",
+    "shards",
+    *SHARDED_ON_GPU,
+)
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_every_other_holder_agrees_with_the_model(make, tmp_path, sampler):
     views = st.one_of(*VIEWS.values())
