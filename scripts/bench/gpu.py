@@ -14,8 +14,7 @@ from pathlib import Path
 
 import torch
 from groups.simulator import MOST
-from launch import OUT, Run
-from main import positive
+from launch import OUT, Run, positive
 from report import listing, number
 from timing import machine, markdown
 from workloads import WORKLOADS

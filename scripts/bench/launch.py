@@ -1,5 +1,6 @@
 """Sets up the peers' environments, and runs each job in one of them, on loopback."""
 
+import argparse
 import json
 import math
 import os
@@ -25,6 +26,12 @@ PRIVATE_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c"]
 PRIVATE_NETWORK += ['PATH=$PATH:/usr/sbin:/sbin ip link set lo up && exec "$@"', "sh"]
 LIBRARIES = ("cpprb", "dm-reverb", "numba", "numpy", "ray", "stable_baselines3")
 LIBRARIES += ("tensordict", "torch", "torchrl")
+
+
+def positive(text):
+    if not 0 < float(text) < float("inf"):
+        raise argparse.ArgumentTypeError(f"{text} is not a positive number")
+    return float(text)
 
 
 def python_of(environment):

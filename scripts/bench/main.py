@@ -17,7 +17,7 @@ from pathlib import Path
 
 import chart
 from contestants import CONTESTANTS, UNSHARED
-from launch import OUT, Run
+from launch import OUT, Run, positive
 from report import report, values_of
 from timing import machine
 from workloads import WORKLOADS
@@ -64,12 +64,6 @@ def arguments():
         group for name in named for group in (TARGET_GROUPS if name == "targets" else [name])
     )
     return given
-
-
-def positive(text):
-    if not 0 < float(text) < float("inf"):
-        raise argparse.ArgumentTypeError(f"{text} is not a positive number")
-    return float(text)
 
 
 def time_workloads(run, contestants, workloads):
