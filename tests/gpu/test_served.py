@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import time
 from itertools import islice
@@ -108,12 +109,19 @@ def test_an_idle_reader_lets_go_of_a_dead_shards_gpu_and_the_new_shard_waits_for
         room.write_text("0")
         os.kill(ray.get(replay.stats()).shards[0].pid, signal.SIGKILL)
         eventually(lambda: gpu.taken < 4096)
-        eventually(lambda: "out of memory" in why_not_ready(replay))
+        eventually(lambda: re.search("manifest.json.*out of memory", why_not_ready(replay)))
         room.write_text("100000000")
         with pytest.raises(rb.DataLost, match="restored from"):
-            ray.get(replay.stats())
+            hear_of_loss(replay, batches)
         assert len(replay) == 64 * 12
         assert_whole(through_ipc(batches))
+
+
+def hear_of_loss(replay, batches):
+    """The news goes to one call, which may be a draw that was under way."""
+    for _ in range(10):
+        ray.get(replay.stats())
+        next(batches)
 
 
 def why_not_ready(replay):
@@ -132,7 +140,7 @@ def test_a_real_gpu_gets_its_memory_back_from_an_idle_reader(serve):
     os.kill(ray.get(replay.stats()).shards[0].pid, signal.SIGKILL)
     eventually(lambda: mapping.source.device is None)
     with pytest.raises(rb.DataLost):
-        ray.get(replay.stats())
+        hear_of_loss(replay, batches)
     filled(replay, 64)
     assert_whole(through_ipc(batches))
 

@@ -52,7 +52,7 @@ def load_ring(
     try:
         ring = open_ring(spec, memory, shard, shards)
     except (StorageFull, ConfigError) as error:
-        raise CheckpointError(f"{file} cannot be opened at its capacity. {error}") from None
+        raise CheckpointError(f"{file} cannot be opened at its capacity. {error}") from error
     if len(manifest.shards) == shards:
         _load_shard(manifest, ring)
     else:

@@ -214,7 +214,7 @@ class Durable:
                 self.restore(path, spec, new_era=True)
                 break
             except Error as error:
-                if isinstance(error, StorageFull) and device_of(spec.storage):
+                if isinstance(error.__cause__ or error, StorageFull) and device_of(spec.storage):
                     raise  # to try again, once the readers have let go of the old rows
                 logger.warning("Shard %d cannot restore itself: %s", self._index, error)
         else:
