@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import tempfile
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -99,7 +100,7 @@ class Buffer(Verbs):
             self._start(_load(folder, {"storage": state["storage"]}))
 
     def _start(self, ring: Ring) -> None:
-        self._unsent: dict[Writer, None] = {}  # in the order in which they staged rows
+        self._unsent: dict[Any, None] = {}  # writers, in the order in which they staged rows
         warn_of_passed_flags(ring.spec)
         self._use(ring)
 
@@ -168,7 +169,7 @@ class Buffer(Verbs):
             )
         if layout.shares_parts:
             last = ring.streams.last(keys, ring.state.tail)
-            held = Held(ring.table.refs_at(last), ring.table.storage.blobs)
+            held = Held(last, ring.table.refs_at(last), ring.table.storage.blobs)
         return encode_on_gpu(layout, values, keys, lanes, ring.table.storage.device, held)
 
     def _write(self, chunk: Chunk, timeout: float | None, want_ids: bool) -> torch.Tensor | None:
@@ -264,7 +265,8 @@ class _LocalSink:
     """Staged rows are stored before the buffer's next call, so no thread is needed."""
 
     def __init__(self, buffer: Buffer, writer: Writer) -> None:
-        self._buffer, self._writer = buffer, writer
+        # Weakly, so that a buffer's memory is freed as soon as nothing uses it or its writers.
+        self._buffer, self._writer = buffer, weakref.ref(writer)
         self._serial = 0
         self.travels = buffer._is_on_gpu
         self.may_refuse = buffer._spec.sampler.takes_rows
@@ -274,7 +276,7 @@ class _LocalSink:
         return self._buffer._rows_allowed()
 
     def expect(self) -> None:
-        self._buffer._unsent[self._writer] = None
+        self._buffer._unsent[self._writer()] = None
 
     def send(self, chunk: Chunk, serial: int) -> None:
         is_repeat, self._serial = serial == self._serial, serial
@@ -288,7 +290,7 @@ class _LocalSink:
             raise
 
     def flush(self) -> None:
-        self._buffer._unsent.pop(self._writer, None)
+        self._buffer._unsent.pop(self._writer(), None)
 
 
 def _memory_for(spec: Spec) -> Any:

@@ -19,7 +19,7 @@ MOST_PINNED_BYTES = 256 << 20
 def staging(nbytes: int, device: torch.device) -> torch.Tensor:
     """Host bytes for a copy to or from that device."""
     is_pinned = device.type == "cuda" and 0 < nbytes <= MOST_PINNED_BYTES
-    return torch.empty(nbytes, dtype=torch.uint8, pin_memory=is_pinned)
+    return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

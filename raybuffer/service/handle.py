@@ -79,9 +79,8 @@ class Handle(Remote):
 
     def _draw(self, n: int, view: View, timeout: float | None, delivery: Delivery) -> Any:
         if self._spec.sampler.takes_rows and delivery.device is not None:
-            usable_device(
-                delivery.device
-            )  # or the rows might be taken for a ref that none can open
+            # Or the rows might be taken for a ref that no process can open.
+            usable_device(delivery.device)
         return super()._draw(n, view, timeout, delivery)
 
     def _device(self, device: Any) -> str | None:

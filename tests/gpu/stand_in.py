@@ -60,6 +60,8 @@ def _replacements(room_file):
         "current_stream": gpu.current_stream,
         "synchronize": lambda device=None: gpu.current_stream(device).synchronize(),
         "set_sync_debug_mode": functools.partial(setattr, gpu, "sync_debug_mode"),
+        "ipc_collect": lambda: None,
+        "empty_cache": lambda: gpu.current_stream().synchronize(),
         "is_current_stream_capturing": lambda: False,
     }
     methods = {
@@ -94,11 +96,11 @@ def _factory(real):
             made = real(*args, device=device, **kwargs)
             return gpu.pin(made) if pin_memory else made
         if real.__name__ in FROM_HOST:
-            return real(*args, **kwargs).to(device)
+            return real(*args, device="cpu", **kwargs).to(device)
         gpu.note("calls", real.__name__)
         if real.__name__ == "zeros":  # before the host tries, in case it is far too much
             gpu.make_room(real(*args, device="meta", **kwargs).nbytes)
-        return gpu.adopt(real(*args, **kwargs), gpu.resolved(device))
+        return gpu.adopt(real(*args, device="cpu", **kwargs), gpu.resolved(device))
 
     return make
 

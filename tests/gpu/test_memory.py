@@ -1,9 +1,13 @@
 """A GPU that is missing, unusable or full is named as the cause, and costs no row."""
 
+import gc
+from unittest import mock
+
 import pytest
 import torch
 
 import raybuffer as rb
+from raybuffer.core.memory.device import DeviceStorage
 from tests.contract.rows import first_batch
 from tests.gpu.steps import PLAIN, SHARING, assert_whole, filled, step
 
@@ -22,6 +26,53 @@ def test_what_the_footprint_says_fits_does_fit(stand_in):
             if t % 200 == 0:
                 writer.cut()
     assert len(buffer) == 8000
+
+
+@pytest.mark.parametrize("rows", [3000, 6000, 10_000])
+def test_large_writes_fill_the_memory_that_was_taken_before_they_take_more(stand_in, rows):
+    schema = {
+        "obs": rb.Field((256,), "int32"),
+        "next_obs": rb.Field((256,), "int32", next_of="obs"),
+    }
+    spec = rb.Spec(10_000, schema, storage="cuda")
+    buffer = rb.Buffer(spec)
+    for start in range(0, 9 * rows, rows):
+        obs = torch.arange(start, start + rows, device="cuda")[:, None].expand(-1, 256)
+        buffer.store({"obs": obs, "next_obs": obs + 1})
+        held = buffer.get(buffer.ids()).to("cpu")
+        assert (torch.arange(start + rows)[-10_000:] == held["obs"].T).all()
+        assert torch.equal(held["next_obs"], held["obs"] + 1)
+    del obs
+    assert stand_in.taken < 1.03 * rb.footprint(spec).expected
+
+
+def test_a_buffer_that_nothing_uses_frees_its_memory_at_once(stand_in):
+    gc.disable()
+    try:
+        filled(rb.Buffer(rb.Spec(1000, PLAIN, storage="cuda")), 4)
+        assert stand_in.taken < 10_000
+    finally:
+        gc.enable()
+
+
+def test_a_write_that_fails_at_its_last_allocation_leaves_no_trap(stand_in):
+    def store(start, count):
+        rows = torch.arange(start, start + count, device="cuda")[:, None].expand(-1, 750)
+        buffer.store({"x": rows})
+
+    for count in (7, 9, 11, 13):
+        buffer = rb.Buffer(
+            rb.Spec(64, {"x": rb.Field((None,), "int64", pad="edge")}, storage="cuda")
+        )
+        for start in range(200):
+            store(start, 1)
+        failing = mock.patch.object(
+            DeviceStorage, "ready_blobs", side_effect=torch.OutOfMemoryError
+        )
+        with failing, pytest.raises(torch.OutOfMemoryError):
+            store(200, count)
+        store(200, 1)
+        assert (torch.arange(137, 201) == buffer.get(buffer.ids())["x"].cpu().T).all()
 
 
 def test_a_buffer_that_cannot_fit_is_refused_at_once(any_gpu):

@@ -1,6 +1,7 @@
 """Rows that stay on a GPU are checked, converted and shared just as the host does it."""
 
 import itertools
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import raybuffer as rb
 from raybuffer.core.field import DTYPES
 from tests.contract.rows import assert_same
 from tests.contract.through_gpu import on_gpu
-from tests.gpu.steps import SHARING, assert_whole, filled
+from tests.gpu.steps import SHARING, assert_whole, filled, step
 
 INTEGERS = [0, 1, 2, -1, 257, 2049, 2**24 + 1, 2**31, 2**53 + 1, 2**60, 2**63 - 1]
 FLOATS = [0.0, 1.0, 0.5, -1.0, 300.0, 7e4, 2.0**31, 2.0**63, 1e39, np.inf, np.nan]
@@ -114,6 +115,21 @@ def test_frames_are_whole_on_both_sides_of_the_memory_that_was_taken_at_first(an
     assert_whole(buffer.get(buffer.ids()))
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_writes_of_any_size_that_are_cut_into_runs_overwrite_no_live_frame(any_gpu, seed):
+    rng, frame = np.random.default_rng(seed), rb.Field((2, 2501), "int32", frames=2)
+    buffer, times = rb.Buffer(rb.Spec(60, {"obs": frame}, storage="cuda")), [0, 10_000, 20_000]
+    expected = []
+    for _ in range(60):
+        stream, count = int(rng.integers(3)), int(rng.choice([1, 5, 25, 59, 70]))
+        frames = times[stream] + torch.arange(count)[:, None] + torch.arange(2)
+        times[stream] += count + (rng.random() < 0.3)
+        rows = {"obs": frames[..., None].expand(-1, 2, 2501).int()}
+        buffer.store(on_gpu(rows) if rng.random() < 0.7 else rows, stream=stream)
+        expected = [*expected, *frames.tolist()][-60:]
+        assert (buffer.get(buffer.ids())["obs"].cpu() == torch.tensor(expected)[..., None]).all()
+
+
 def test_rows_come_from_any_gpu_and_cuda_means_the_current_one(stand_in):
     stand_in.set_device(1)
     buffer = rb.Buffer(rb.Spec(4, storage="cuda"))
@@ -121,3 +137,30 @@ def test_rows_come_from_any_gpu_and_cuda_means_the_current_one(stand_in):
     assert buffer.sample(1)["x"].device == torch.device("cuda", 1)
     stand_in.set_device(0)
     assert buffer.sample(1, device="cuda")["x"].device == torch.device("cuda", 0)
+
+
+def test_a_queue_that_moves_its_rows_during_a_write_shares_no_wrong_frame(any_gpu):
+    field = rb.Field((), "float32")
+    schema = {"obs": field, "next_obs": rb.Field((), "float32", next_of="obs"), "done": field}
+    for short_episodes in range(52, 62):  # too short for a window, they leave holes to be closed
+        buffer = rb.Buffer(rb.Spec(16, schema, rb.Window(3), rb.Queue(), storage="cuda"))
+        writer, ends = buffer.writer(), [0, 0, 1, *[1] * short_episodes, 0, 0, 1]
+        for t, done in enumerate(ends):
+            obs = torch.full((), float(t), device="cuda")
+            writer.add({"obs": obs, "next_obs": obs + 1, "done": done})
+        assert buffer.sample(2)["obs"].tolist() == [[0, 1, 2], [t - 2, t - 1, t]]
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [torch.inference_mode, lambda: torch.device("meta")],
+    ids=["inference", "default device"],
+)
+def test_a_buffer_works_in_and_out_of_torchs_modes(any_gpu, mode):
+    buffer, rows = rb.Buffer(rb.Spec(64, view=rb.NStep(1, 0.5), storage="cuda")), step(4, 0)
+    writer = buffer.writer(4)
+    for context in (mode, nullcontext, mode):
+        with context():
+            writer.add(rows)
+            batch = buffer.sample(8)
+        assert_whole(batch)

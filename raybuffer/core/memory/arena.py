@@ -3,8 +3,10 @@
 import numpy as np
 
 from raybuffer.core.native import kernel
+from raybuffer.core.rows.chunk import end_to_end
 
 BLOCK = 1 << 15
+_MOST_RUNS = 4  # that one write is cut into
 
 
 class Arena:
@@ -24,8 +26,28 @@ class Arena:
     def nbytes(self) -> int:
         return len(self._last_user) * BLOCK
 
-    def find(self, nbytes: int, tail: int) -> int:
-        """Where `nbytes` fit once the rows before `tail` are gone. It may lie past the end."""
+    def place(self, sizes: np.ndarray, head: int, tail: int) -> tuple[np.ndarray, int]:
+        """Where blobs fit once the rows before `tail` are gone, and where the last ends.
+
+        That may be past the end. But memory before a wall is paid for, so its gaps are used first.
+        """
+        starts, total = end_to_end(sizes)
+        done = placed = 0
+        for _ in range(_MOST_RUNS - 1 if self._wall else 0):
+            if self._find(total - placed, tail) + total - placed <= self.nbytes:
+                break
+            first, blocks = _longest_gap(self._last_user, tail)
+            fitting = done + int(starts[done + 1 :].searchsorted(placed + blocks * BLOCK, "right"))
+            if fitting == done:
+                break
+            starts[done:fitting] += first * BLOCK - placed
+            done, placed = fitting, int(starts[fitting])
+            self._last_user[first : first + blocks], self._cursor = head, 0
+        start = self._find(total - placed, tail)
+        starts[done:] += start - placed
+        return starts, start + total - placed
+
+    def _find(self, nbytes: int, tail: int) -> int:
         first, last = -(-self._cursor // BLOCK), -(-(self._cursor + nbytes) // BLOCK)
         if last <= len(self._last_user) and (self._last_user[first:last] < tail).all():
             return self._cursor
@@ -70,6 +92,18 @@ def _first_fit(last_user: np.ndarray, blocks: int, tail: int) -> int:
         elif block + 1 - start >= blocks:
             break
     return start
+
+
+@kernel
+def _longest_gap(last_user: np.ndarray, tail: int) -> tuple[int, int]:
+    """Its first block, and how many it has."""
+    start = first = blocks = 0
+    for block in range(len(last_user)):
+        if last_user[block] >= tail:
+            start = block + 1
+        elif block + 1 - start > blocks:
+            first, blocks = start, block + 1 - start
+    return first, blocks
 
 
 @kernel

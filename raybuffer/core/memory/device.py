@@ -1,5 +1,6 @@
 """Rows in torch tensors, on a GPU. Their bookkeeping and references stay on the host."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,14 +19,19 @@ from raybuffer.core.spec import Spec, device_of
 from raybuffer.core.tensors import signed, torch_dtype, unusable, usable_device
 from raybuffer.core.transfers import downloaded, staging, uploaded
 
+Array = np.ndarray
+
+_NO_SHIFT = 1  # of a blob, all of which are aligned
+
 
 class DeviceSource(Source):
     """Rows whose `records` are a tensor of bytes. The last is all zeros, and padding reads it."""
 
-    def __init__(self, layout: Layout, records: Any, refs: np.ndarray, blobs: DeviceBlobs) -> None:
+    def __init__(self, layout: Layout, records: Any, refs: Array, blobs: DeviceBlobs) -> None:
         Source.__init__(self, layout, records, refs, blobs)
         self.device, self._padding = records.device, len(records) - 1
-        self.typed = {column: self._typed(column) for column in layout.inline}
+        with torch.inference_mode(False):  # or they could not be written outside that mode
+            self.typed = {column: self._typed(column) for column in layout.inline}
         self._signed = {column: signed(typed) for column, typed in self.typed.items()}
 
     @classmethod
@@ -40,20 +46,19 @@ class DeviceSource(Source):
             return flat.new_empty((len(flat), *column.shape), dtype=dtype)
         return flat.view(dtype).view(len(flat), *column.shape)
 
-    def indices(self, *arrays: np.ndarray) -> tuple[torch.Tensor, ...]:
+    def indices(self, *arrays: Array) -> tuple[torch.Tensor, ...]:
         """Each array of rows as a flat index of `records`. They go to the device in one copy."""
         sizes = [rows.size for rows in arrays]
         staged, start = staging(4 * sum(sizes), self.device), 0
         memory = staged.numpy().view(np.uint32)
         for rows, size in zip(arrays, sizes, strict=True):
-            unsigned = (
-                rows.astype(np.int32, copy=False).ravel().view(np.uint32)
-            )  # -1 is the largest
+            # As an unsigned number, the -1 of padding is the largest.
+            unsigned = rows.astype(np.int32, copy=False).ravel().view(np.uint32)
             np.minimum(unsigned, self._padding, out=memory[start : (start := start + size)])
         whole = staged.to(self.device, non_blocking=True).view(torch.int32)
         return (whole,) if len(sizes) == 1 else whole.split_with_sizes(sizes)
 
-    def gather(self, column: Column, rows: np.ndarray, index: torch.Tensor) -> torch.Tensor:
+    def gather(self, column: Column, rows: Array, index: torch.Tensor) -> torch.Tensor:
         """A fixed-size field of these rows, as `signed` gives it. `index` is from `indices`."""
         if column.is_inline:
             return self._signed[column].index_select(0, index)
@@ -69,14 +74,14 @@ class DeviceSource(Source):
             values.masked_fill_((index == self._padding)[:, None], 0)
         return signed(values.view(dtype)).view(shape)
 
-    def column(self, column: Column, rows: np.ndarray) -> np.ndarray:
+    def column(self, column: Column, rows: Array) -> Array:
         values = downloaded(self.gather(column, rows, *self.indices(rows)))
         return values.view(column.dtype).reshape((*rows.shape, *column.shape))
 
-    def host_records(self, rows: np.ndarray) -> np.ndarray:
+    def host_records(self, rows: Array) -> Array:
         return downloaded(self.records.index_select(0, *self.indices(rows)))
 
-    def host_blobs(self, refs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def host_blobs(self, refs: Array) -> tuple[Array, Array]:
         found = distinct_blobs(refs)
         if not len(found.sizes):
             return refs, NO_BYTES
@@ -140,26 +145,26 @@ class DeviceStorage(DeviceSource, Storage):
         """Only the overflow is copied, which is small if rows overlap as declared."""
         if nbytes <= len(self.blobs):
             return
-        old = self.blobs.overflow
-        size = aligned(max(nbytes - self.wall, len(old) * 5 // 4, self.wall // 128))
+        held = len(self.blobs.overflow)
+        size = aligned(max(nbytes - self.wall, held * 5 // 4, self.wall // 128))
         grown = self._allocate(size, "The buffer's frames and varying fields need a further")
-        grown[: len(old)] = old
+        grown[:held] = self.blobs.overflow
         self.blobs = DeviceBlobs(self.blobs.base, grown)
+        if held and self.device.type == "cuda":  # or torch would keep each outgrown one reserved
+            torch.cuda.ipc_collect()
+            torch.cuda.empty_cache()
 
-    def write_blobs(
-        self, source: Any, offsets: np.ndarray, sizes: np.ndarray, starts: np.ndarray
-    ) -> None:
-        if not len(sizes):
-            return
-        first, nbytes = int(starts[0]), int(aligned(starts[-1] + sizes[-1] - starts[0]))
+    def ready_blobs(self, source: Any, offsets: Array, sizes: Array) -> tuple[Any, Array]:
+        starts, total = end_to_end(sizes)
         if isinstance(source, DeviceBlobs):
-            joined = source.joined(offsets, sizes)
-        else:
-            joined = staging(nbytes, self.device).zero_()
-            copy_blobs(source, offsets, sizes, joined.numpy(), starts - first)
-        target = (
-            self.blobs.base[first:]
-            if first < self.wall
-            else self.blobs.overflow[first - self.wall :]
-        )
-        target[:nbytes].copy_(joined, non_blocking=True)
+            return source.joined(offsets, sizes), starts
+        joined = staging(total, self.device).zero_()
+        copy_blobs(source, offsets, sizes, joined.numpy(), starts)
+        return joined, starts
+
+    def write_blobs(self, source: Any, offsets: Array, sizes: Array, starts: Array) -> None:
+        """One copy for each run of blobs that stay end to end."""
+        firsts = np.flatnonzero(np.diff(starts - offsets, prepend=_NO_SHIFT))
+        edges = [*offsets[firsts].tolist(), len(source)]
+        for start, (first, last) in zip(starts[firsts].tolist(), pairwise(edges), strict=True):
+            self.blobs.span(start, last - first).copy_(source[first:last], non_blocking=True)

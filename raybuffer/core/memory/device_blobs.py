@@ -25,6 +25,13 @@ class DeviceBlobs:
     def __len__(self) -> int:
         return self._nbytes
 
+    def span(self, start: int, nbytes: int) -> torch.Tensor:
+        """A view of bytes that lie on one side of the wall."""
+        memory, start = (
+            (self.base, start) if start < self.wall else (self.overflow, start - self.wall)
+        )
+        return memory[start : start + nbytes]
+
     def take(self, offsets: np.ndarray, size: int) -> torch.Tensor:
         """uint8[offsets, size]."""
         (index,) = uploaded([offsets.ravel()], self.device)

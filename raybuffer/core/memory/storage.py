@@ -101,6 +101,12 @@ class Storage(Source):
         self.arena.grow(nbytes)
         self.blobs = self.arena.array
 
+    def ready_blobs(
+        self, source: Any, offsets: np.ndarray, sizes: np.ndarray
+    ) -> tuple[Any, np.ndarray]:
+        """The source and offsets for `write_blobs`. What may fail is done here, not there."""
+        return source, offsets
+
     def write_blobs(
         self, source: np.ndarray, offsets: np.ndarray, sizes: np.ndarray, starts: np.ndarray
     ) -> None:

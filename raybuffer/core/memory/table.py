@@ -10,7 +10,7 @@ import numpy as np
 from raybuffer.core.memory.arena import Arena
 from raybuffer.core.memory.storage import FLOOR_ID, FLOOR_POSITION, Storage
 from raybuffer.core.native import kernel, publish
-from raybuffer.core.rows.chunk import CUT, Blobs, Chunk, aligned, distinct_blobs, end_to_end
+from raybuffer.core.rows.chunk import CUT, Blobs, Chunk, aligned, distinct_blobs
 from raybuffer.core.rows.copying import same_bytes
 
 Array = np.ndarray
@@ -119,7 +119,9 @@ class Table:
         homes = np.full(len(blobs.sizes), -1)
         if chunk.layout.shares_parts and last.max(initial=-1) >= 0:
             held, refs, twins = self.refs_at(last), chunk.rows.refs, chunk.layout.twins
-            if (repeats := chunk.repeats) is None:
+            if chunk.repeats is not None:  # a queue may have moved or dropped a row since
+                repeats = chunk.repeats.parts & (chunk.repeats.positions == last)[:, None]
+            else:
                 theirs = self.storage.comparable_blobs(held)
                 repeats = _find_repeats(refs, chunk.rows.blobs, chunk.lanes, *theirs, twins)
             _share_homes(refs, chunk.lanes, blobs.offsets, held, twins, repeats, homes)
@@ -163,18 +165,19 @@ class Table:
         if not new.all():  # their owners may be evicted by this very write
             kept = np.stack([homes[~new], blobs.sizes[~new]], axis=1)
             self.arena.pin(kept[None], positions[:1])
-        starts, total = end_to_end(blobs.sizes[new])
-        start = self.arena.find(total, tail)
-        self.storage.grow_arena(self.arena.size_for(start + total))
-        self.arena.claim(start + total)
+        sizes = blobs.sizes[new]
+        starts, end = self.arena.place(sizes, state.head, tail)
+        self.storage.grow_arena(self.arena.size_for(end))
+        source, offsets = self.storage.ready_blobs(chunk.rows.blobs, blobs.offsets[new], sizes)
+        self.arena.claim(end)
         self.raise_floor(tail)
-        homes[new] = starts + start
-        self.storage.write_blobs(chunk.rows.blobs, blobs.offsets[new], blobs.sizes[new], homes[new])
+        homes[new] = starts
+        self.storage.write_blobs(source, offsets, sizes, starts)
         refs, slots = blobs.moved(chunk.rows.refs, homes), positions % self.slots
         self.arena.pin(refs, positions)
         self.storage.refs[slots] = refs
         self.spent[slots] = state.spent + np.cumsum(costs) - costs
-        state.spent += total
+        state.spent += int(costs.sum())
 
     def raise_floor(self, tail: int) -> None:
         """Tells readers, and a later recovery, that the rows before `tail` are gone."""
@@ -252,7 +255,7 @@ def _locate(held: Array, tail: int, head: int, ids: Array, slots: Array) -> None
 def _find_repeats(
     refs: Array, blobs: Array, lanes: Array, held: Array, held_blobs: Array, twins: Array
 ) -> Array:
-    """Works out a chunk's `repeats`."""
+    """Works out `Repeats.parts`."""
     repeats, seen = np.zeros((len(held), len(twins)), np.bool_), np.zeros(len(held), np.bool_)
     for row, lane in enumerate(lanes):
         for twin in range(0 if seen[lane] else len(twins)):

@@ -70,6 +70,13 @@ def compact(refs: np.ndarray, blobs: np.ndarray) -> tuple[np.ndarray, np.ndarray
     return found.moved(refs, starts), kept
 
 
+class Repeats(NamedTuple):
+    """How each stream's first row in a chunk compares with the row that it wrote last."""
+
+    positions: np.ndarray  # of those last rows, or -1
+    parts: np.ndarray  # bool[streams, Layout.twins]: whether the part repeats that row's
+
+
 @dataclass
 class Chunk:
     """Rows on their way into a ring."""
@@ -82,9 +89,7 @@ class Chunk:
     priorities: np.ndarray | None = None  # float64; NaN asks for the default
     cuts: np.ndarray | None = None  # keys of streams to cut before these rows
     ids: np.ndarray | None = None  # for rows that keep the ids they had
-    # bool[keys, Layout.twins]: the parts of each stream's first row that repeat those of the row
-    # that it wrote last. None leaves the ring to compare them.
-    repeats: np.ndarray | None = None
+    repeats: Repeats | None = None  # None leaves the ring to compare
 
     def __len__(self) -> int:
         return len(self.flags)

@@ -4,6 +4,7 @@ The host keeps the books, so it must learn the end flags, whether each conversio
 and which parts repeat others. All that is worked out on the GPU first, and comes in one copy.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from raybuffer.core.memory.device_blobs import DeviceBlobs
 from raybuffer.core.memory.table import predecessors
 from raybuffer.core.native import kernel
-from raybuffer.core.rows.chunk import NO_BYTES, Chunk, Packed, aligned, end_to_end, no_refs
+from raybuffer.core.rows.chunk import NO_BYTES, Chunk, Packed, Repeats, aligned, end_to_end, no_refs
 from raybuffer.core.rows.converting import cast, to_array
 from raybuffer.core.rows.encoding import end_flags, place_parts
 from raybuffer.core.rows.gpu_values import converted
@@ -26,6 +27,7 @@ Array = np.ndarray
 class Held(NamedTuple):
     """The parts of the row that each stream wrote last."""
 
+    positions: Array
     refs: Array  # zeros for a stream that has none
     blobs: DeviceBlobs
 
@@ -51,7 +53,8 @@ def encode_on_gpu(
             cast(column.key, to_array(tensor), column.dtype)  # which says what does not fit
     chunk = Chunk(layout, rows, end_flags(layout, given, len(lanes)), keys, lanes)
     if twins:
-        chunk.repeats = twins.share(list(answers))
+        repeats = twins.share(list(answers))
+        chunk.repeats = Repeats(held.positions if held else np.full(len(keys), -1), repeats)
     return chunk
 
 
@@ -75,6 +78,7 @@ def _on_device(
 
 def _end_to_end(column: Column, values: list[Any]) -> Any:
     """A varying field's values in one piece. They stay on their GPU if they are all alike."""
+    values = [each for each in values if math.prod(each.shape)] or values
     kinds = {None if type(each) is Array else (each.dtype, each.device) for each in values}
     if len(kinds) == 1 and None not in kinds:
         return torch.cat(values if column.axes == (0,) else [each.flatten() for each in values])
@@ -92,9 +96,8 @@ def _parts(
             continue
         flat = as_bytes(tensors[column])
         if column.axes:
-            spare = flat.new_zeros(
-                aligned(len(flat)) + ALIGNMENT - len(flat)
-            )  # for the last's room
+            # The last value is read to the end of its room, which must so be there.
+            spare = flat.new_zeros(aligned(len(flat)) + ALIGNMENT - len(flat))
             spaced = DeviceBlobs(torch.cat([flat, spare])).joined(np.cumsum(sizes) - sizes, sizes)
             blobs[start : start + end_to_end(sizes)[1]] = spaced
             continue
@@ -135,7 +138,7 @@ class _Twins:
                     self._asked.append((kind, where))
 
     def share(self, verdicts: list[Array]) -> Array:
-        """Points each part that repeats another at its bytes, and gives the chunk's `repeats`."""
+        """Points each part that repeats another at its bytes, and gives `Repeats.parts`."""
         same = np.zeros((3, len(self._lanes), len(self._part)), bool)
         for (kind, where), verdict in zip(self._asked, verdicts, strict=True):
             same[kind][where] = verdict

@@ -25,14 +25,17 @@ def gpu_tensors(values: list[Any]) -> Iterator[torch.Tensor]:
 
 
 def is_on_host(values: list[Any]) -> bool:
-    return next(gpu_tensors(values), None) is None
+    for value in values:
+        if type(value) is not np.ndarray and not (type(value) is list and is_on_host(value)):
+            return False
+    return True
 
 
 def on_host(layout: Layout, values: list[Any]) -> list[Any]:
     """Every value as an array of its field's dtype. Those on a GPU come in one copy."""
-    if not (tensors := list(gpu_tensors(values))):
+    if is_on_host(values):
         return values
-    arrays = iter(Download(tensors).arrays())
+    arrays = iter(Download(list(gpu_tensors(values))).arrays())
 
     def brought(column: Any, value: Any) -> Any:
         if type(value) is list:

@@ -110,7 +110,7 @@ class Stage:
         """Values on a GPU must be of a fixed size and sure to fit. It does not wait for them."""
         span, targets = slice(self.count, self.count + len(lanes)), []
         for target, value in zip(self._columns, values, strict=True):
-            if isinstance(value, Tensor):
+            if type(value) not in (_ndarray, list):
                 targets.append(target[span])
                 continue
             if isinstance(value, list):
