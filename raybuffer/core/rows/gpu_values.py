@@ -68,18 +68,18 @@ def converted(tensor: torch.Tensor, dtype: np.dtype) -> tuple[torch.Tensor, torc
 
 def rows_at(values: list[Any], kept: np.ndarray) -> list[Any]:
     """Some rows of each value, wherever it is."""
+    chosen: list[Any] = []
     indices: dict[torch.device, torch.Tensor] = {}
-
-    def chosen(value: Any) -> Any:
-        if type(value) is list:
-            return [value[row] for row in kept]
+    for value in values:
         if type(value) is np.ndarray:
-            return value[kept]
-        if value.device not in indices:
-            indices[value.device] = uploaded([kept], value.device)[0]
-        return signed(value).index_select(0, indices[value.device]).view(value.dtype)
-
-    return list(map(chosen, values))
+            chosen.append(value.take(kept, axis=0))
+        elif type(value) is list:
+            chosen.append([value[row] for row in kept])
+        else:
+            if value.device not in indices:
+                indices[value.device] = uploaded([kept], value.device)[0]
+            chosen.append(signed(value).index_select(0, indices[value.device]).view(value.dtype))
+    return chosen
 
 
 @lru_cache
