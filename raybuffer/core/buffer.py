@@ -163,14 +163,12 @@ class Buffer(Verbs):
         if not self._is_on_gpu or not len(lanes) or is_on_host(values):
             return super()._encode(layout, values, keys, lanes)
         ring, held = self._settled(), None
-        if layout is not ring.layout:
-            return encode_on_gpu(
-                layout, values, keys, lanes, usable_device(ring.spec.storage), None
-            )
-        if layout.shares_parts:
+        is_first = layout is not ring.layout  # these rows are about to set the schema
+        device = usable_device(ring.spec.storage) if is_first else ring.table.storage.device
+        if layout.shares_parts and not is_first:
             last = ring.streams.last(keys, ring.state.tail)
             held = Held(last, ring.table.refs_at(last), ring.table.storage.blobs)
-        return encode_on_gpu(layout, values, keys, lanes, ring.table.storage.device, held)
+        return encode_on_gpu(layout, values, keys, lanes, device, held)
 
     def _write(self, chunk: Chunk, timeout: float | None, want_ids: bool) -> torch.Tensor | None:
         self._settled()

@@ -27,10 +27,8 @@ class DeviceBlobs:
 
     def span(self, start: int, nbytes: int) -> torch.Tensor:
         """A view of bytes that lie on one side of the wall."""
-        memory, start = (
-            (self.base, start) if start < self.wall else (self.overflow, start - self.wall)
-        )
-        return memory[start : start + nbytes]
+        memory = self.base[start:] if start < self.wall else self.overflow[start - self.wall :]
+        return memory[:nbytes]
 
     def take(self, offsets: np.ndarray, size: int) -> torch.Tensor:
         """uint8[offsets, size]."""
@@ -39,10 +37,8 @@ class DeviceBlobs:
 
     def runs(self, offsets: np.ndarray, counts: np.ndarray, size: int) -> torch.Tensor:
         """uint8[sum of counts, size]: from each offset, that many pieces which lie end to end."""
-        total = int(counts.sum())
-        shifts, repeats = uploaded(
-            [offsets - (np.cumsum(counts) - counts) * size, counts], self.device
-        )
+        total, before = int(counts.sum()), np.cumsum(counts) - counts
+        shifts, repeats = uploaded([offsets - before * size, counts], self.device)
         index = shifts.repeat_interleave(repeats, output_size=total)
         return self.at(index + torch.arange(total, device=self.device) * size, size, offsets)
 
@@ -57,18 +53,14 @@ class DeviceBlobs:
 
         Each lies some multiple of `size` into one of the blobs that start at the offsets `blobs`.
         """
-        if not size or size > max(self.wall, self._nbytes - self.wall):
-            return self.base.new_zeros((len(index), size))
         word = math.gcd(size, 8, int(np.bitwise_or.reduce(blobs, axis=None)))
-        if size > self._nbytes - self.wall or (
-            size <= self.wall and blobs.max(initial=0) < self.wall
-        ):
-            return _windows(self.base, index, size, word).view(torch.uint8)
-        found = _windows(self.overflow, index - self.wall, size, word)
-        if size <= self.wall:
-            in_base = (index < self.wall)[:, None]
-            found = torch.where(in_base, _windows(self.base, index, size, word), found)
-        return found.view(torch.uint8)
+        found = None
+        if 0 < size <= self.wall:
+            found = _windows(self.base, index, size, word)
+        if 0 < size <= self._nbytes - self.wall and blobs.max(initial=0) >= self.wall:
+            beyond = _windows(self.overflow, index - self.wall, size, word)
+            found = beyond if found is None else found.where(index[:, None] < self.wall, beyond)
+        return self.base.new_zeros((len(index), size)) if found is None else found.view(torch.uint8)
 
 
 def _windows(memory: torch.Tensor, index: torch.Tensor, size: int, word: int) -> torch.Tensor:

@@ -44,9 +44,8 @@ class Gathering:
         pieces, sizes = [], np.empty((self._shape[0], steps, len(shape)), np.int64)
         for part, own_refs, own in zip(self._parts, refs, shapes, strict=True):
             pieces.append(_padded(part.source.blobs, column, own_refs[:, 0, 0], own, shape))
-            sizes[slice(None) if part.places is None else part.places] = own.reshape(
-                -1, steps, len(shape)
-            )
+            places = slice(None) if part.places is None else part.places
+            sizes[places] = own.reshape(-1, steps, len(shape))
         return self._in_order(column, pieces), lengths_of(column, sizes, self._shape)
 
     def _fixed(self, part: Part, columns: list[Column]) -> list[torch.Tensor]:
@@ -62,9 +61,8 @@ class Gathering:
             elif spans is None:  # they came summed
                 gathered += uploaded([part.selection.sums[self._sums.index(column)]], self._device)
             else:
-                gathered.append(
-                    self._summed(column, source.gather(column, spans, indices[id(spans)]))
-                )
+                steps = source.gather(column, spans, indices[id(spans)])
+                gathered.append(self._summed(column, steps))
         return gathered
 
     def _summed(self, column: Column, steps: torch.Tensor) -> torch.Tensor:
@@ -80,12 +78,9 @@ class Gathering:
             values = values.view(*self._shape, *values.shape[1:])
         if self._order is not None:
             values = values.index_select(0, self._order)
-        is_unsigned = column.dtype.kind == "u" and column.dtype.itemsize > 1
-        return (
-            values.view(torch_dtype(column.dtype))
-            if is_unsigned and column not in self._sums
-            else values
-        )
+        if column.dtype.kind == "u" and column not in self._sums:  # it was gathered as `signed`
+            return values.view(torch_dtype(column.dtype))
+        return values
 
 
 def listed(source: Any, column: Column, rows: np.ndarray) -> list[torch.Tensor]:

@@ -199,11 +199,8 @@ class Writer:
                 kept = np.flatnonzero(to_mask(mask, len(lanes)))
                 values, lanes = rows_at(values, kept), lanes[kept]
                 given = None if given is None else given[kept]
-            return (
-                values if is_on_host(values) else self._from_gpu(layout, values, lanes),
-                lanes,
-                given,
-            )
+            taken = values if is_on_host(values) else self._from_gpu(layout, values, lanes)
+            return taken, lanes, given
 
         if (fitted := self._buffer._fit(rows, expected, check)) is None:
             return
