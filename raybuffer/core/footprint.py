@@ -6,7 +6,7 @@ from raybuffer.core import checks
 from raybuffer.core.errors import ConfigError
 from raybuffer.core.memory.machine import size_text
 from raybuffer.core.ring.ring import bookkeeping_bytes, slots_for
-from raybuffer.core.rows.chunk import aligned
+from raybuffer.core.rows.chunk import aligned, expected_parts
 from raybuffer.core.rows.layout import layout_of
 from raybuffer.core.spec import Spec
 
@@ -34,13 +34,13 @@ def footprint(spec: Spec) -> Footprint:
         raise ConfigError("The size of a row depends on the schema. Give the spec one.")
     assert spec.schema is not None
     layout = layout_of(spec.schema)
-    least = expected = most = layout.row_bytes + bookkeeping_bytes(spec, layout)
+    least = most = layout.row_bytes + bookkeeping_bytes(spec, layout)
+    expected = least + expected_parts(layout)
     for column in layout.outside:
         part = aligned(column.nbytes // column.parts)
         most += column.parts * (aligned(part + part // 255 + 16) if column.compressed else part)
-        if column.key not in layout.follows:
-            expected += part
-            least += 0 if column.compressed else part
+        if column.key not in layout.follows and not column.compressed:
+            least += part
     slots = slots_for(spec, spec.capacity)
     totals = [min(slots * row, spec.max_bytes or slots * row) for row in (least, expected, most)]
     varies = any(column.axes for column in layout.outside)

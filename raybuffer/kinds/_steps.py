@@ -14,7 +14,6 @@ Shapes = dict[str, Any] | None  # a schema with each Field's shape in its place
 
 # Below this, sharing saves little, and costs a comparison a write and an indirection a read.
 LARGE_BYTES = 4096
-_PLAIN = frozenset({float, int, bool, str, bytes})
 
 
 def shapes_of(schema: Schema | None) -> Shapes:
@@ -52,11 +51,10 @@ def fit(step: Step, shapes: Shapes, prefix: Key = ()) -> Step:
 
 
 def _reshaped(key: Key, value: Any, shape: tuple[int, ...]) -> Any:
-    on_gpu = type(value) not in _PLAIN and is_tensor(value) and value.is_cuda
-    # The common cases first, for a Python number is the quickest to store.
+    if not shape and type(value) in (float, int, bool, str, bytes):  # the quickest to store
+        return value
+    on_gpu = is_tensor(value) and value.is_cuda
     if not shape and not on_gpu:
-        if type(value) in _PLAIN:
-            return value
         if is_tensor(value) and value.numel() == 1:
             return value.item()
         if (text := _one_text(key, value)) is not None:

@@ -4,7 +4,6 @@ import asyncio
 import os
 import re
 import signal
-import time
 from itertools import islice
 
 import pytest
@@ -13,6 +12,7 @@ import torch
 
 import raybuffer as rb
 from raybuffer.service import handle
+from tests.cluster.nodes import eventually
 from tests.contract.holders import PATIENCE
 from tests.gpu.stand_in import installed
 from tests.gpu.steps import PLAIN, SHARING, VIEWS, assert_whole, filled
@@ -24,13 +24,6 @@ def through_ipc(batches):
         if all(pool.mapping for pool in batches._block.pools):
             return batch
     raise AssertionError("the batches came in messages")
-
-
-def eventually(is_true):
-    deadline = time.monotonic() + PATIENCE
-    while not is_true():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 @pytest.mark.parametrize("shared_memory", ["1", "0"])
@@ -108,8 +101,10 @@ def test_an_idle_reader_lets_go_of_a_dead_shards_gpu_and_the_new_shard_waits_for
         assert gpu.taken > 4096 * 400
         room.write_text("0")
         os.kill(ray.get(replay.stats()).shards[0].pid, signal.SIGKILL)
-        eventually(lambda: gpu.taken < 4096)
-        eventually(lambda: re.search("manifest.json.*out of memory", why_not_ready(replay)))
+        assert eventually(lambda: gpu.taken < 4096, PATIENCE)
+        assert eventually(
+            lambda: re.search("manifest.json.*out of memory", why_not_ready(replay)), PATIENCE
+        )
         room.write_text("100000000")
         with pytest.raises(rb.DataLost, match="restored from"):
             hear_of_loss(replay, batches)
@@ -132,13 +127,13 @@ def why_not_ready(replay):
 
 @pytest.mark.cuda
 def test_a_real_gpu_gets_its_memory_back_from_an_idle_reader(serve):
-    replay = serve(rb.Spec(1 << 20, PLAIN, storage="cuda"))
+    replay = serve(rb.Spec(1 << 20, PLAIN, storage="cuda"), rb.Placement(gpus=0.25))
     filled(replay, 64)
     batches = replay.batches(4, device="cuda", timeout=PATIENCE)
     through_ipc(batches)
     mapping = batches._block.pools[0].mapping
     os.kill(ray.get(replay.stats()).shards[0].pid, signal.SIGKILL)
-    eventually(lambda: mapping.source.device is None)
+    assert eventually(lambda: mapping.source.device is None, PATIENCE)
     with pytest.raises(rb.DataLost):
         hear_of_loss(replay, batches)
     filled(replay, 64)

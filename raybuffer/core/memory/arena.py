@@ -32,9 +32,9 @@ class Arena:
         That may be past the end. But memory before a wall is paid for, so its gaps are used first.
         """
         starts, total = end_to_end(sizes)
-        done = placed = 0
+        start, done, placed = self._find(total, tail), 0, 0
         for _ in range(_MOST_RUNS - 1 if self._wall else 0):
-            if self._find(total - placed, tail) + total - placed <= self.nbytes:
+            if start + total - placed <= self.nbytes:
                 break
             first, blocks = _longest_gap(self._last_user, tail)
             fitting = done + int(starts[done + 1 :].searchsorted(placed + blocks * BLOCK, "right"))
@@ -43,7 +43,7 @@ class Arena:
             starts[done:fitting] += first * BLOCK - placed
             done, placed = fitting, int(starts[fitting])
             self._last_user[first : first + blocks], self._cursor = head, 0
-        start = self._find(total - placed, tail)
+            start = self._find(total - placed, tail)
         starts[done:] += start - placed
         return starts, start + total - placed
 

@@ -12,7 +12,7 @@ from raybuffer.core.memory.device_blobs import DeviceBlobs
 from raybuffer.core.memory.machine import size_text
 from raybuffer.core.memory.regions import Memory
 from raybuffer.core.memory.storage import Source, Storage
-from raybuffer.core.rows.chunk import NO_BYTES, aligned, distinct_blobs, end_to_end
+from raybuffer.core.rows.chunk import NO_BYTES, aligned, distinct_blobs, end_to_end, expected_parts
 from raybuffer.core.rows.copying import copy_blobs
 from raybuffer.core.rows.layout import Column, Layout
 from raybuffer.core.spec import Spec, device_of
@@ -101,9 +101,7 @@ class DeviceStorage(DeviceSource, Storage):
     def __init__(self, spec: Spec, layout: Layout, slots: int, memory: Memory) -> None:
         Storage.__init__(self, spec, layout, slots, memory)
         self.device = usable_device(device_of(spec.storage))
-        own = [column for column in layout.outside if column.key not in layout.follows]
-        parts = sum(aligned(column.nbytes // column.parts) for column in own)
-        expected = slots * parts
+        expected = slots * expected_parts(layout)
         if spec.max_bytes is not None:
             expected = min(expected, spec.max_bytes * slots // spec.capacity)
         self.wall = expected and (expected // BLOCK + 2) * BLOCK

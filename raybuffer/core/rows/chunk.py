@@ -53,6 +53,12 @@ def aligned(size: Any) -> Any:
     return (size + (ALIGNMENT - 1)) // ALIGNMENT * ALIGNMENT
 
 
+def expected_parts(layout: Layout) -> int:
+    """The arena bytes that a row brings if its stacks overlap as declared, before compression."""
+    own = [column for column in layout.outside if column.key not in layout.follows]
+    return sum(aligned(column.nbytes // column.parts) for column in own)
+
+
 def end_to_end(sizes: np.ndarray) -> tuple[np.ndarray, int]:
     """Where blobs of these sizes start when laid in a row, and the room that they take."""
     room = aligned(sizes)

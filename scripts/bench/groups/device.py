@@ -46,7 +46,7 @@ def raybuffer(job):
             for operation in local.streamed(f"{name}/streamed", buffer, workload, device):
                 _time(job, workload, operation)
             del buffer, operation
-            with serving(spec) as replay:
+            with served.serve(spec) as replay:
                 _time_served(job, workload, local.filled(replay, workload), place)
 
 
@@ -60,11 +60,6 @@ def _time_served(job, workload, replay, place):
     verify = partial(served.verify_sharing, replay, True) if workload.batch else None
     for operation in local.streamed(name, replay, workload, device):
         _time(job, workload, dataclasses.replace(operation, verify=verify))
-
-
-def serving(spec):
-    served.start_ray()
-    return rb.serve(spec)
 
 
 @contextmanager

@@ -42,11 +42,13 @@ def local(job):
 
 
 def served(job):
-    from groups.device import serving, through_ipc
+    from contestants.served import serve
+
+    from groups.device import through_ipc
 
     steps, held = _steps(job), _held(job)
     ring = PlainRing(steps[0], held)
-    with serving(_spec(job, N_STEP)) as replay:
+    with serve(_spec(job, N_STEP)) as replay:
         writer = replay.writer(ENVS)
         writes = {"raybuffer": writer.add, "plain": ring.add}
         writes = {side: _feeding(add, steps, held) for side, add in writes.items()}
