@@ -69,6 +69,11 @@ class Host:
     def ip_command(self, arguments):
         subprocess.run([*self._entering("--net"), "ip", *arguments.split()], check=True)
 
+    def give_only_on_request(self, ports):
+        """Keeps Linux from picking these for a program that asks for any free port."""
+        setting = "/proc/sys/net/ipv4/ip_local_reserved_ports"
+        assert self.run("sh", "-c", f"echo {','.join(map(str, ports))} >{setting}") == (0, "")
+
     def power_off(self):
         self._process.stdin.close()
         self._process.wait(PATIENCE)

@@ -12,6 +12,7 @@ from tests.cluster.jobs import PATIENCE, ROOT
 from tests.cluster.nodes import eventually
 
 RESERVE = "scripts/cluster/reserve_ports.py"
+RAYS_HIGH_PORTS = (44217, 44227, 52365)
 LISTENERS = """
 import json, psutil
 found = [each for each in psutil.net_connections() if each.status == "LISTEN"]
@@ -63,6 +64,8 @@ def assert_nothing_is_left(hosts):
 @pytest.mark.timeout(600)  # two clusters
 def test_two_jobs_share_their_nodes_and_nothing_else(hosts, tmp_path):
     head, logs, jobs = hosts[0], tmp_path / "Ray's logs", {}
+    for host in hosts:
+        host.give_only_on_request(RAYS_HIGH_PORTS)
     (tmp_path / "small.yaml").write_text("{name: small, capacity: 10}")
     # Each job waits to be released, and then needs its Ray. The ids have the same last digits.
     pause = 'touch "$HOME/ready$SLURM_JOB_ID" && read -r <"$HOME/go$SLURM_JOB_ID"'
@@ -83,7 +86,7 @@ def test_two_jobs_share_their_nodes_and_nothing_else(hosts, tmp_path):
         assert modes == {"ray-12345": "700", "ray-22345": "700"}
         # The loser of a port may only note it in a log, so no job may take one of Ray's own.
         ports = json.loads(host.run("python", "-c", LISTENERS)[1])
-        assert ports and [p for p in ports if p < 20_000 or p in (44217, 44227, 52365)] == []
+        assert ports and [p for p in ports if p < 20_000 or p in RAYS_HIGH_PORTS] == []
 
     # The first is cancelled, and the second goes on.
     head.run("bash", "-c", f"kill {jobs[12345].stdout.readline()}")
