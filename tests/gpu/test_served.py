@@ -79,7 +79,7 @@ def test_unsigned_and_varying_fields_come_from_two_shards_by_ipc(any_gpu, pooled
         ray.get(replay.store({name: list(each) for name, each in row.items()}))
     with replay.batches(64, device="cuda", timeout=PATIENCE) as batches:
         batch = through_ipc(batches)
-        assert len(batches._block.pools) == 2
+        assert len({pool.mapping for pool in batches._block.pools}) == 2
     values = batch["uint16"].tolist()
     assert batch["uint32"].tolist() == batch["uint64"].tolist() == values
     assert batch["padded"].tolist() == [[value] * max(values) for value in values]
