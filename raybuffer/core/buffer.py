@@ -6,7 +6,7 @@ import tempfile
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -34,7 +34,7 @@ from raybuffer.core.ring.limit import (
 )
 from raybuffer.core.ring.opening import open_ring
 from raybuffer.core.ring.ring import Ring
-from raybuffer.core.rows.chunk import Chunk
+from raybuffer.core.rows.chunk import CUT, ENDED, Chunk
 from raybuffer.core.rows.gpu_encoding import Held, encode_on_gpu
 from raybuffer.core.rows.gpu_values import is_on_host
 from raybuffer.core.rows.layout import Layout
@@ -45,6 +45,9 @@ from raybuffer.core.verbs import Verbs
 from raybuffer.core.views.passed_flags import warn_of_passed_flags
 from raybuffer.core.views.selection import Selection
 from raybuffer.core.write.writer import CHUNK_ROWS, Writer
+
+if TYPE_CHECKING:
+    from raybuffer.core.describing.description import Description
 
 
 class Buffer(Verbs):
@@ -69,6 +72,17 @@ class Buffer(Verbs):
         state, shard = ring.state, ShardStats(ring.size, os.getpid(), None, 0)
         counts = ring.size, ring.capacity, state.stored, state.sampled, ring.nbytes
         return Stats(*counts, state.stale_updates, (shard,), ring.drawable(), state.rejected_writes)
+
+    def describe(self) -> "Description":
+        from raybuffer.core.describing.description import described
+        from raybuffer.core.describing.survey import survey
+
+        pieces = survey(self._settled())
+        while True:
+            try:
+                next(pieces)
+            except StopIteration as end:
+                return described(self._spec, [end.value])
 
     def save(self, path: Any) -> None:
         from raybuffer.core.checkpoint.save import save_ring
@@ -108,6 +122,7 @@ class Buffer(Verbs):
         self._ring, self._spec, self._layout = ring, ring.spec, ring.layout
         self._is_on_gpu = device_of(ring.spec.storage) not in (None, "cpu")
         self._is_direct = allows_direct(ring)
+        self._midway = {key for key in ring.streams.positions() if ring.is_open(key, ENDED | CUT)}
 
     def _settled(self) -> Ring:
         """The ring, once it holds every step that a writer has taken."""
@@ -170,11 +185,17 @@ class Buffer(Verbs):
             held = Held(last, ring.table.refs_at(last), ring.table.storage.blobs)
         return encode_on_gpu(layout, values, keys, lanes, device, held)
 
-    def _write(self, chunk: Chunk, timeout: float | None, want_ids: bool) -> torch.Tensor | None:
-        self._settled()
-        if len(chunk):
-            self._rows_allowed()
-        first = self._apply(chunk)
+    def _write(
+        self, chunk: Chunk, timeout: float | None, want_ids: bool, undo: Callable[[], None]
+    ) -> torch.Tensor | None:
+        try:
+            self._settled()
+            if len(chunk):
+                self._rows_allowed()
+            first = self._apply(chunk)
+        except Error:
+            undo()
+            raise
         return torch.from_numpy(np.arange(first, first + len(chunk))) if want_ids else None
 
     def _at_once(self, ids: np.ndarray | None) -> torch.Tensor | None:

@@ -22,6 +22,7 @@ MAX_AXES = 16
 MAX_FRAMES = 1024
 MAX_FIELD_BYTES = 2**31 - 2**24  # what one lz4 block holds
 ROLES = ("terminated", "truncated", "done")
+VERSION = "version"  # the one role that is no end flag
 PADS = ("edge", "zero")
 COMPRESSIONS = ("lz4",)
 
@@ -77,17 +78,20 @@ class Field:
 
     `None` in `shape` marks a size that varies from row to row. Such a field is read as a list, or
     stacked if `pad` is "edge" or "zero". `role` makes the field the "terminated", "truncated" or
-    "done" flag. `compress`, `next_of` and `frames` save memory and never change what is read.
+    "done" flag, or the "version" of the policy that made the row. `compress`, `next_of` and
+    `frames` save memory and never change what is read. `update` can write a `mutable` field, and a
+    write may leave it out.
     """
 
     shape: tuple[int | None, ...]
     dtype: Annotated[Any, (*DTYPES, *TEXTS, *_DTYPE_ALIASES)]
     _: KW_ONLY
-    role: Annotated[str, ROLES] | None = None
+    role: Annotated[str, (*ROLES, VERSION)] | None = None
     pad: Annotated[str, PADS] | None = None
     compress: Annotated[str, COMPRESSIONS] | None = None
     next_of: Name | None = None
     frames: int | None = None
+    mutable: bool = False
 
     def __post_init__(self) -> None:
         shape: Any = (self.shape,) if isinstance(self.shape, numbers.Integral) else self.shape
@@ -99,16 +103,17 @@ class Field:
             self,
             shape=tuple(n if n is None else checks.whole("a size in shape", n, 0) for n in shape),
             dtype=dtype_of(self.dtype),
-            role=checks.one_of("role", self.role, (None, *ROLES)),
+            role=checks.one_of("role", self.role, (None, *ROLES, VERSION)),
             pad=checks.one_of("pad", self.pad, (None, *PADS)),
             compress=checks.one_of("compress", self.compress, (None, *COMPRESSIONS)),
             next_of=None if self.next_of is None else name_of("next_of", self.next_of),
+            mutable=checks.flag("mutable", self.mutable),
         )
         options = self.role, self.pad, self.next_of, self.frames
         if is_text(self.dtype) and (self.shape or any(options)):
             raise ConfigError(
                 f"A {self.dtype.name} field holds one value a row, of any length. "
-                f"It has shape (), and of the options takes only compress."
+                f"It has shape (), and of the options takes only compress and mutable."
             )
         varies = None in self.shape
         if math.prod(n or 1 for n in self.shape) * self.dtype.itemsize > MAX_FIELD_BYTES:
@@ -119,6 +124,15 @@ class Field:
             raise ConfigError(f"next_of and frames need a fixed shape, not {self.shape}.")
         if self.role and not is_single(self):
             raise ConfigError(f"role={self.role!r} needs one value a row, not shape {self.shape}.")
+        if self.role == VERSION and not holds_version(self):
+            raise ConfigError(
+                f'role="version" needs an integer dtype other than uint64, and no other option, '
+                f"but the field is {self}."
+            )
+        if self.mutable and (self.role or self.next_of or self.frames is not None):
+            raise ConfigError(
+                "A mutable field takes no role, next_of or frames: other rows depend on those."
+            )
         if self.frames is not None:
             checks.normalize(self, frames=checks.whole("frames", self.frames, 1, MAX_FRAMES))
             if stack_axis(self.shape, self.frames or 1) is None:
@@ -147,6 +161,12 @@ def holds_nothing(field: Field) -> bool:
 
 def is_single(field: Field) -> bool:
     return all(size == 1 for size in field.shape)
+
+
+def holds_version(field: Field) -> bool:
+    is_integer = field.dtype.kind in "iu" and field.dtype != np.uint64
+    is_plain = not (field.compress or field.next_of or field.frames or field.mutable)
+    return is_integer and is_single(field) and is_plain
 
 
 def name_of(argument: str, value: Any) -> Name:

@@ -1,7 +1,6 @@
 """The verbs that a Buffer and a Handle share: their contracts and their arguments' checks."""
 
 import hashlib
-import numbers
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -20,7 +19,7 @@ from raybuffer.core.read.scanning import Scanned
 from raybuffer.core.ring.limit import check_batch_size, check_write_size
 from raybuffer.core.ring.ring import check_max_bytes
 from raybuffer.core.rows.checking import many_values
-from raybuffer.core.rows.chunk import CUT, ENDED, Chunk
+from raybuffer.core.rows.chunk import CUT, ENDED, Chunk, mark_firsts, only_cuts
 from raybuffer.core.rows.converting import to_ids, to_priorities
 from raybuffer.core.rows.encoding import encode
 from raybuffer.core.rows.gpu_values import on_host
@@ -29,6 +28,7 @@ from raybuffer.core.rows.inferring import infer_schema
 from raybuffer.core.rows.layout import Layout, layout_of
 from raybuffer.core.spec import Spec, View, view_for_call, with_layout
 from raybuffer.core.views.passed_flags import warn_of_passed_flags
+from raybuffer.core.write.lanes import stream_name
 from raybuffer.core.write.overlap import OverlapCheck
 from raybuffer.core.write.writer import MAX_STREAMS, Writer
 
@@ -48,6 +48,7 @@ class Verbs(ABC):
 
     _spec: Spec
     _layout: Layout | None
+    _midway: set[int]  # the named streams that are in the middle of an episode
     _shards = 1
     _stream_salt = b""
     _is_on_gpu = False  # whether its rows are on a GPU, in this process
@@ -69,6 +70,14 @@ class Verbs(ABC):
         """
         timeout = checks.seconds("timeout", timeout)
         return self._store(rows, priorities, stream, timeout, want_ids=True)
+
+    def cut(self, stream: Any) -> Any:
+        """*ref*: Ends a stream that `store(stream=)` began, without marking it terminated."""
+        keys = self._stream_key(stream)
+        if self._layout is None:  # so this object has stored nothing
+            return self._at_once(None)
+        self._midway.discard(keys.item())
+        return self._write(only_cuts(self._layout, keys), None, False, lambda: None)
 
     def sample(
         self,
@@ -156,6 +165,10 @@ class Verbs(ABC):
         """*ref*: The buffer's `Stats`."""
 
     @abstractmethod
+    def describe(self) -> Any:
+        """*ref*: A `Description` of the rows held: their fields, episodes and priorities."""
+
+    @abstractmethod
     def save(self, path: Any) -> Any:
         """*ref*: Writes a checkpoint atomically. It replaces only an older one."""
 
@@ -180,7 +193,19 @@ class Verbs(ABC):
     ) -> Any:
         if (chunk := self._chunk(rows, priorities, stream)) is None:
             return self._at_once(np.empty(0, np.int64) if want_ids else None)
-        return self._write(chunk, timeout, want_ids)
+        return self._store_chunk(chunk, timeout, want_ids)
+
+    def _store_chunk(self, chunk: Chunk, timeout: float | None, want_ids: bool) -> Any:
+        keys = chunk.keys.tolist()
+        before = [0 if key in self._midway else CUT for key in keys]
+        mark_firsts(chunk.flags, chunk.lanes, after := np.array(before, np.uint8))
+        self._note_last_flags(keys, after.tolist())
+        undo = partial(self._note_last_flags, keys, before)  # the caller may well try again
+        return self._write(chunk, timeout, want_ids, undo)
+
+    def _note_last_flags(self, keys: list[int], last_flags: list[int]) -> None:
+        for key, flags in zip(keys, last_flags, strict=True):
+            (self._midway.discard if flags & (ENDED | CUT) else self._midway.add)(key)
 
     def _sample(
         self,
@@ -257,7 +282,10 @@ class Verbs(ABC):
     def _count_refusal(self) -> None: ...
 
     @abstractmethod
-    def _write(self, chunk: Chunk, timeout: float | None, want_ids: bool) -> Any: ...
+    def _write(
+        self, chunk: Chunk, timeout: float | None, want_ids: bool, undo: Callable[[], None]
+    ) -> Any:
+        """Calls `undo` if the write fails, now or later."""
 
     @abstractmethod
     def _at_once(self, ids: np.ndarray | None) -> Any:
@@ -372,9 +400,7 @@ class Verbs(ABC):
 
     def _stream_key(self, stream: Any) -> np.ndarray:
         """Named streams have negative keys, and writers' streams positive ones."""
-        if not isinstance(stream, str | numbers.Integral):
-            raise ConfigError(f"stream must be a string or an integer, not {checks.shown(stream)}.")
-        name = repr(str(stream) if isinstance(stream, str) else int(stream)).encode()
+        name = repr(stream_name(stream)).encode()
         digest = hashlib.blake2b(name, digest_size=8, salt=self._stream_salt).digest()
         return np.array([-1 - (int.from_bytes(digest, "little") >> 1)])
 

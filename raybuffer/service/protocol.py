@@ -144,6 +144,13 @@ class Figures(Message):
     shard: ShardStats
 
 
+class Surveyed(Message):
+    """One shard's part of a `Description`."""
+
+    spec: str
+    arrays: dict[str, Array]
+
+
 class Written(Message):
     """One shard's part of a checkpoint."""
 
@@ -152,7 +159,7 @@ class Written(Message):
 
 
 Result = (None | int | str | Failure | Stored | Ids | Samples) | (
-    Drawn | Found | Copied | Figures | Written
+    Drawn | Found | Copied | Figures | Surveyed | Written
 )
 
 
@@ -259,8 +266,8 @@ class Ping(Message):
     """Every reply has the shard's counts."""
 
 
-class Describe(Message):
-    """Gives the spec."""
+class GetSpec(Message):
+    """Gives the spec's text."""
 
 
 class Draw(Message):
@@ -353,6 +360,10 @@ class TakeTurn(Vigil):
     holder: int
 
 
+class Survey(Vigil):
+    """Goes through the rows, while other calls go on. Gives `Surveyed`."""
+
+
 class Snapshot(Vigil):
     """Writes the shard's rows into a checkpoint's folder. Gives `Written`."""
 
@@ -362,8 +373,8 @@ class Snapshot(Vigil):
 
 Request = (
     (Declare | Append | Prioritize | Take | Tally | Claim | Clear | Reset | Restore)
-    | (Ping | Describe | Draw | Find | Scan | ListIds | Report | Renew | Want | Enlist)
-    | (EndTurn | Unmapped | Fulfil | Watch | TakeTurn | Snapshot)
+    | (Ping | GetSpec | Draw | Find | Scan | ListIds | Report | Renew | Want | Enlist)
+    | (EndTurn | Unmapped | Fulfil | Watch | TakeTurn | Survey | Snapshot)
 )
 
 

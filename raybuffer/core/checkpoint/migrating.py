@@ -10,7 +10,7 @@ from raybuffer.core.rows.chunk import Chunk, Packed, aligned, compact
 from raybuffer.core.rows.compression import EXPANDER, damaged
 from raybuffer.core.rows.copying import IN_ORDER, gather_parts
 from raybuffer.core.rows.encoding import encode
-from raybuffer.core.rows.layout import Column, layout_of
+from raybuffer.core.rows.layout import Column, layout_of, parts_table
 
 _PIECE_BYTES = 1 << 24
 
@@ -41,8 +41,7 @@ def _cut_again(chunk: Chunk, columns: list[Column]) -> Chunk:
 def _joined(chunk: Chunk, column: Column) -> np.ndarray:
     out = np.empty(len(chunk) * column.nbytes, np.uint8)
     rows = np.arange(len(chunk), dtype=np.int32)[:, None]
-    field = column.start, column.parts, column.nbytes // column.parts, 0, column.compressed
-    table = np.array([field], np.int64)
+    table = parts_table([column], {column: 0})
     if not gather_parts(chunk.rows.refs, chunk.rows.blobs, rows, IN_ORDER, table, out, EXPANDER):
         raise damaged()
     return out.view(column.dtype).reshape(len(chunk), *column.shape)

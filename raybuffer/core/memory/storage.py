@@ -7,8 +7,9 @@ import numpy as np
 from raybuffer.core.memory.machine import room_for_rows
 from raybuffer.core.memory.regions import Memory, carve, lay_out
 from raybuffer.core.rows.chunk import NO_BYTES, TERMINATED, Packed, compact
-from raybuffer.core.rows.copying import copy_blobs
-from raybuffer.core.rows.layout import Column, Layout, inline_view
+from raybuffer.core.rows.compression import EXPANDER, damaged
+from raybuffer.core.rows.copying import IN_ORDER, copy_blobs, gather_parts, transpose_each
+from raybuffer.core.rows.layout import Column, Layout, inline_view, parts_table
 from raybuffer.core.spec import Spec, device_of
 
 # The header's words. A floor is published before any row below it is overwritten.
@@ -42,8 +43,18 @@ class Source:
         self.layout, self.records, self.refs, self.blobs = layout, records, refs, blobs
 
     def column(self, column: Column, rows: np.ndarray) -> np.ndarray:
-        """An inline field of these rows, on the host."""
-        return inline_view(self.records, column)[rows]
+        """A fixed-size field of these rows, on the host."""
+        if column.is_inline:
+            return inline_view(self.records, column)[rows]
+        out = np.empty(rows.size * column.nbytes, np.uint8)
+        table, each = parts_table([column], {column: 0}), rows.astype(np.int32).reshape(-1, 1)
+        if out.size and not gather_parts(
+            self.refs, self.blobs, each, IN_ORDER, table, out, EXPANDER
+        ):
+            raise damaged()
+        if column.run:
+            transpose_each(out, column.parts, column.pixels, column.run)
+        return np.ndarray((*rows.shape, *column.shape), column.dtype, out)
 
     def host_records(self, rows: np.ndarray) -> np.ndarray:
         return self.records.take(rows, axis=0)

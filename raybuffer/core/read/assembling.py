@@ -15,7 +15,7 @@ from raybuffer.core.read.requests import Delivery
 from raybuffer.core.read.varying import owned, padded, text_values, varying_values
 from raybuffer.core.rows.compression import EXPANDER, damaged
 from raybuffer.core.rows.copying import IN_ORDER, gather_inline, gather_parts, transpose_each
-from raybuffer.core.rows.layout import Column, Layout
+from raybuffer.core.rows.layout import Column, Layout, parts_table
 from raybuffer.core.spec import View
 from raybuffer.core.tensors import as_tensor
 
@@ -167,12 +167,11 @@ assembler = lru_cache(maxsize=256)(Assembler)
 
 def _kernel_tables(columns: list[Column], starts: dict[Column, int]) -> list[np.ndarray | None]:
     inline = [(c.start, c.nbytes, starts[c]) for c in columns if c.is_inline]
-    outside = [
-        (c.start, c.parts, c.nbytes // c.parts, starts[c], c.compressed)
-        for c in columns
-        if not c.is_inline and c.nbytes
+    outside = [column for column in columns if not column.is_inline and column.nbytes]
+    return [
+        np.array(inline, np.int64) if inline else None,
+        parts_table(outside, starts) if outside else None,
     ]
-    return [np.array(table, np.int64) if table else None for table in (inline, outside)]
 
 
 def deliver(view: View, parts: Sequence[Part], delivery: Delivery, evicted: int = 0) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from raybuffer.core.native import kernel
 from raybuffer.core.ring.ring import Ring
 from raybuffer.core.rows.checking import plain_values
-from raybuffer.core.rows.chunk import CUT, NO_BYTES
+from raybuffer.core.rows.chunk import CUT, ENDED, FIRST, NO_BYTES
 from raybuffer.core.rows.encoding import end_flags
 from raybuffer.core.spec import device_of
 
@@ -56,7 +56,9 @@ def _label_piece(
     count: int,
     ends: np.ndarray,
 ) -> None:
+    begins = FIRST
     for row in range(count):
         ids[slot], streams[slot] = first_id + row, 0
-        flags[slot] = (ends[row] if len(ends) else 0) | (CUT if row == count - 1 else 0)
+        flags[slot] = (ends[row] if len(ends) else 0) | (CUT if row == count - 1 else 0) | begins
+        begins = FIRST if flags[slot] & ENDED else 0
         slot = 0 if slot + 1 == len(ids) else slot + 1

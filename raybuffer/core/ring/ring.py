@@ -207,6 +207,13 @@ class Ring(ABC):
         if self.eligibility:
             self._admit(self.eligibility.cut(slots))
 
+    def is_open(self, key: int, ending: int) -> bool:
+        """Whether a stream's last row is held, and has none of those flags."""
+        position = self.streams.positions().get(key, -1)
+        if position < self.state.tail:
+            return False
+        return not self.table.flags[position % self.table.slots] & ending
+
     def leave_gap(self, chunk: Chunk) -> None:
         """After a chunk was dropped, its streams' next rows do not follow from their last."""
         self.cut(chunk.keys[np.unique(chunk.lanes)].tolist())

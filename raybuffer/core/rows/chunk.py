@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from raybuffer.core.native import kernel
 from raybuffer.core.rows.copying import copy_blobs
 from raybuffer.core.rows.layout import ALIGNMENT, Layout
 
@@ -12,6 +13,9 @@ from raybuffer.core.rows.layout import ALIGNMENT, Layout
 TERMINATED = 1
 ENDED = 2  # its episode ends here
 CUT = 4  # its stream's next row does not follow from it
+FIRST = 8  # it begins an episode
+
+UNFILLED = -1  # the offset, in its reference, of a mutable field that has no value yet
 
 NO_BYTES = np.empty(0, np.uint8)
 
@@ -135,9 +139,27 @@ class Chunk:
         )
 
 
+def only_cuts(layout: Layout, keys: np.ndarray) -> Chunk:
+    refs = np.empty((0, layout.references, 2), np.int64)
+    rows = Packed(np.empty((0, layout.row_bytes), np.uint8), refs, NO_BYTES)
+    return Chunk(layout, rows, np.empty(0, np.uint8), keys, np.empty(0, np.int32), cuts=keys)
+
+
 def ending_flags(crosses_episodes: bool) -> int:
     """The flags after which a row's stream begins another trajectory."""
     return CUT if crosses_episodes else CUT | ENDED
+
+
+@kernel
+def mark_firsts(flags: np.ndarray, lanes: np.ndarray, last_flags: np.ndarray) -> None:
+    """`last_flags` are those of each stream's row before these, and are brought up to date.
+
+    It falls to whoever writes a stream, since a ring may have evicted that row.
+    """
+    for row, lane in enumerate(lanes):
+        if last_flags[lane] & (ENDED | CUT):
+            flags[row] |= FIRST
+        last_flags[lane] = flags[row]
 
 
 def no_refs(rows: int) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Where each field of a row lies.
 
 A plain field lies inline, in the row's fixed-size record. Any other is cut into parts, which lie
-in an arena, and the row holds references to them. Rows can so share a part, such as a frame.
+in an arena, and the row holds references to them. Rows can so share a part, such as a frame,
+and a mutable field gets a new value without a change to the record.
 """
 
 import dataclasses
@@ -16,11 +17,13 @@ import numpy as np
 from raybuffer.core.errors import ConfigError, Missing
 from raybuffer.core.field import (
     ROLES,
+    VERSION,
     Field,
     Key,
     Name,
     Schema,
     flatten,
+    holds_version,
     is_single,
     is_text,
     label,
@@ -49,6 +52,7 @@ class Column:
     is_inline: bool
     text: type | None  # `str` or `bytes`, for values that are stored as their bytes
     run: int  # if the parts are interleaved, as on the last axis, the bytes of one part at a time
+    mutable: bool
 
     @property
     def pixels(self) -> int:
@@ -75,11 +79,13 @@ class Layout:
         self.columns = list(self.by_key.values())
         self.inline = [column for column in self.columns if column.is_inline]
         self.outside = [column for column in self.columns if not column.is_inline]
+        self.mutable = [column for column in self.columns if column.mutable]
         widest = max((column.dtype.itemsize for column in self.inline), default=1)
         self.row_bytes = max(-(-self.row_bytes // widest) * widest, widest)
         self.is_flat = all(len(key) == 1 for key in self.fields)
         self.groups = {key[:depth] for key in self.fields for depth in range(1, len(key))}
         self.roles, self.unusable_flags = self._find_roles()
+        self.version = self._find_version()
         self.stacks = [c for c in self.outside if c.parts > 1 and c.key not in self.follows]
         self.shares_parts = bool(self.follows or self.stacks)
 
@@ -97,13 +103,13 @@ class Layout:
         nbytes = math.prod(size or 0 for size in shape) * dtype.itemsize
         if frames > 1 and nbytes and stack_axis(shape, frames) == -1:
             run = shape[-1] // frames * dtype.itemsize
-        inline = not (axes or compressed or frames > 1 or pair[0] != pair[1])
+        inline = not (axes or compressed or frames > 1 or pair[0] != pair[1] or field.mutable)
         if inline:
             start, self.row_bytes = self.row_bytes, self.row_bytes + nbytes
         else:
             start, self.references = self.references, self.references + frames + len(axes)
         place = start, 0 if inline else frames, axes, nbytes, inline, text, run
-        return Column(key, shape, dtype, field.pad, compressed, *place)
+        return Column(key, shape, dtype, field.pad, compressed, *place, field.mutable)
 
     def _find_roles(self) -> tuple[dict[str, Column], list[Key]]:
         roles, unusable = {}, []
@@ -119,6 +125,14 @@ class Layout:
                 else:
                     unusable.append(key)
         return roles, unusable
+
+    def _find_version(self) -> Column | None:
+        keys = [key for key, field in self.fields.items() if field.role == VERSION]
+        if len(keys) > 1:
+            raise ConfigError(f"{' and '.join(map(label, keys))} both have role={VERSION!r}.")
+        key = keys[0] if keys else (VERSION,)
+        is_usable = key in self.fields and holds_version(self.fields[key])
+        return self.by_key[key] if is_usable else None
 
     @property
     def schema(self) -> dict[str, Any]:
@@ -179,13 +193,23 @@ def inline_view(records: np.ndarray, column: Column) -> np.ndarray:
     return flat.reshape(len(records), *column.shape)
 
 
+def parts_table(columns: list[Column], starts: dict[Column, int]) -> np.ndarray:
+    """For `gather_parts`: fixed-size columns, and where each starts in the output."""
+    table = [(c.start, c.parts, c.nbytes // c.parts, starts[c], c.compressed) for c in columns]
+    return np.array(table, np.int64)
+
+
 def fields_to_json(fields: dict[Key, Field]) -> list[dict[str, Any]]:
     return [
         {"key": key}
-        | {name: value for name, value in dataclasses.asdict(field).items() if value is not None}
+        | {name: value for name, value in dataclasses.asdict(field).items() if _is_given(value)}
         | {"dtype": field.dtype.name}
         for key, field in fields.items()
     ]
+
+
+def _is_given(option: Any) -> bool:
+    return option is not None and option is not False
 
 
 def schema_from_json(entries: list[dict[str, Any]]) -> dict[str, Any]:
@@ -219,6 +243,8 @@ def _pair_next_fields(fields: dict[Key, Field]) -> dict[Key, Key]:
         leader = fields[found[0]]
         if leader.next_of is not None or found[0] in follows.values():
             raise ConfigError(f"{where}, which is already paired with another field.")
+        if leader.mutable:
+            raise ConfigError(f"{where}, which is mutable. Leave out next_of.")
         if (leader.shape, leader.dtype) != (field.shape, field.dtype):
             raise ConfigError(
                 f"{where}, but {field.dtype}{list(field.shape)} "

@@ -92,17 +92,16 @@ class Stage:
         self.count = at + 1
         return True
 
-    def put_plain(self, rows: Any, room: int, lanes: np.ndarray | None) -> bool:
-        """One row for each of the lanes, or any number of rows of a lone stream."""
+    def put_plain(self, rows: Any, room: int, lanes: np.ndarray | int) -> bool:
+        """One row for each of the lanes, or any number of rows of one lane."""
         if self._budget < math.inf or (values := plain_values(self.layout, rows)) is None:
             return False
         start, stop = self.count, self.count + len(values[0])
-        if stop > room or (lanes is not None and stop - start != len(lanes)):
+        if stop > room or (type(lanes) is _ndarray and stop - start != len(lanes)):
             return False
         for target, value in zip(self._columns, values, strict=True):
             target[start:stop] = value
-        if lanes is not None:
-            self.lanes[start:stop] = lanes
+        self.lanes[start:stop] = lanes
         self.count = stop
         return True
 

@@ -1,7 +1,6 @@
 """The fast way to write, and the way to continue trajectories from call to call."""
 
 import math
-import secrets
 import threading
 import warnings
 from typing import Any, Protocol
@@ -9,15 +8,16 @@ from typing import Any, Protocol
 import numpy as np
 from typing_extensions import Self
 
-from raybuffer.core.errors import Closed, ConfigError, Error, SchemaError
+from raybuffer.core.errors import Closed, ConfigError, Error, NotReady, SchemaError
 from raybuffer.core.field import label
 from raybuffer.core.ring.ring import row_budget
 from raybuffer.core.rows.checking import many_values
-from raybuffer.core.rows.chunk import Chunk
+from raybuffer.core.rows.chunk import CUT, Chunk, ending_flags, mark_firsts
 from raybuffer.core.rows.converting import to_mask, to_priorities
 from raybuffer.core.rows.gpu_values import cannot_be_refused, is_on_host, on_host, rows_at
 from raybuffer.core.rows.layout import Layout
 from raybuffer.core.spec import Spec
+from raybuffer.core.write.lanes import Lanes, stream_name
 from raybuffer.core.write.overlap import OverlapCheck
 from raybuffer.core.write.stage import Stage, largest_row
 
@@ -67,7 +67,11 @@ class Sink(Protocol):
 
 
 class Writer:
-    """Collects steps and stores them in chunks. Each of its streams is one environment."""
+    """Collects steps and stores them in chunks. Each of its streams is one environment.
+
+    A writer made without `streams=` also takes `stream=key`, a string or an integer, for streams
+    that come and go. The names are its own, and one whose episode has ended costs nothing.
+    """
 
     _sink: Sink
 
@@ -75,62 +79,70 @@ class Writer:
         _check_streams(buffer._spec, streams or 1)
         self._buffer, self._streams, self._shards = buffer, streams, shards
         self._every_lane = np.arange(streams or 1, dtype=np.int32)
-        self._keys = secrets.randbits(62) + 1 + self._every_lane.astype(np.int64)
+        self._lanes = Lanes(streams or 1)
         self._lock = threading.RLock()
         self._stage: Any = None
         self._ready = 0  # how many rows the stage may hold before the sink must be asked again
-        self._is_open = np.zeros(streams or 1, bool)  # which streams have sent rows since a cut
-        self._cuts = np.zeros(streams or 1, bool)
-        self._leaving: Chunk | None = None  # on its way from the stage to the sink
+        # A chunk on its way from the stage to the sink, and each stream's last flags after it.
+        self._leaving: tuple[Chunk, np.ndarray] | None = None
         self._serial = 0
+        self._has_named = False  # until then, every row in the stage is in the first lane
         self._overlap = OverlapCheck()
         self._is_closed = self._is_flushed = False  # an interrupted `close` may be repeated
 
-    def add(self, row: Any, priorities: Any = None, *, mask: Any = None) -> None:
+    def add(
+        self, row: Any, priorities: Any = None, *, mask: Any = None, stream: Any = None
+    ) -> None:
         """Takes one step; with `streams=N`, one step of each stream that `mask` does not leave out.
 
         The input is copied before this returns. It waits while too much is unacknowledged or a
         rate limit holds writers back. If it raises, the step was not taken.
         """
         with self._lock:
+            lane = 0 if stream is None else self._lane_of(stream)
             if priorities is None is mask and (self._ready or self._resume()):
                 stage = self._stage
                 if self._streams is not None:
                     if stage.put_plain(row, self._ready, self._every_lane):
                         return
-                elif stage.count < self._ready and stage.put_one(row):
-                    if stage.varying_bytes > CHUNK_BYTES:
-                        self._ready = 0
-                    return
-            self._put(row, () if self._streams is None else (self._streams,), priorities, mask)
+                elif stage.count < self._ready:
+                    if self._has_named:
+                        stage.lanes[stage.count] = lane
+                    if stage.put_one(row):
+                        if stage.varying_bytes > CHUNK_BYTES:
+                            self._ready = 0
+                        return
+            expected = () if self._streams is None else (self._streams,)
+            self._put(row, expected, priorities, mask, lane)
 
-    def extend(self, rows: Any, priorities: Any = None) -> None:
+    def extend(self, rows: Any, priorities: Any = None, *, stream: Any = None) -> None:
         """Takes T steps, shaped [T, ...], or with `streams=N` shaped [T, N, ...]."""
         with self._lock:
+            lane = 0 if stream is None else self._lane_of(stream)
             if self._streams is not None:
-                self._put(rows, (-1, self._streams), priorities, None)
+                self._put(rows, (-1, self._streams), priorities, None, lane)
                 return
             is_ready = priorities is None and (self._ready or self._resume())
-            if not (is_ready and self._stage.put_plain(rows, self._ready, None)):
-                self._put(rows, (-1,), priorities, None)
+            if not (is_ready and self._stage.put_plain(rows, self._ready, lane)):
+                self._put(rows, (-1,), priorities, None, lane)
 
-    def cut(self, mask: Any = None) -> None:
+    def cut(self, mask: Any = None, *, stream: Any = None) -> None:
         """Ends the trajectories of these streams, or of all, without marking them terminated."""
         with self._lock:
             self._check_open()
             if self._leaving is not None:
                 self._hand_over()
-            stage, streams = self._stage, len(self._keys)
-            if mask is None and streams == 1 and stage is not None and stage.count:
+            stage, lanes = self._stage, self._lanes
+            if mask is None is stream and len(lanes.keys) == 1 and stage and stage.count:
                 stage.cut[stage.count - 1] = True
                 return
-            chosen = np.ones(streams, bool) if mask is None else to_mask(mask, streams)
+            chosen = self._chosen(mask, stream)
             if stage is None:
                 return
-            newest = np.full(len(self._keys), -1)
+            newest = np.full(len(chosen), -1)
             newest[stage.lanes[: stage.count]] = np.arange(stage.count)
             stage.cut[newest[chosen & (newest >= 0)]] = True
-            self._cuts |= chosen & (newest < 0) & self._is_open
+            lanes.cuts |= chosen & (newest < 0) & (lanes.last_flags & CUT == 0)
             self._sink.expect()
 
     def flush(self) -> None:
@@ -169,6 +181,37 @@ class Writer:
         if self._is_closed:
             raise Closed("This writer is closed. Call writer() for a new one.")
 
+    def _name_of(self, stream: Any) -> str | int:
+        if self._streams is not None:
+            raise ConfigError(
+                f"This writer has streams={self._streams}, which are chosen by mask=. "
+                f"To name streams by a key, call writer() without streams=."
+            )
+        return stream if type(stream) in (str, int) else stream_name(stream)
+
+    def _lane_of(self, stream: Any) -> int:
+        name = self._name_of(stream)
+        while (lane := self._lanes.take(name)) is None:
+            self._check_open()
+            self._send()  # since the lanes are about to be numbered again
+            self._has_named = True
+            self._lanes = self._lanes.renewed(
+                ending_flags(self._buffer._spec.view.crosses_episodes)
+            )
+        return lane
+
+    def _chosen(self, mask: Any, stream: Any) -> np.ndarray:
+        """The lanes that a cut is for."""
+        chosen = np.full(len(self._lanes.keys), mask is None is stream)
+        if stream is None:
+            if mask is not None:
+                chosen[self._every_lane] = to_mask(mask, len(self._every_lane))
+        elif mask is not None:
+            raise ConfigError("cut() takes mask= or stream=, not both.")
+        elif (lane := self._lanes.named.get(self._name_of(stream))) is not None:
+            chosen[lane] = True
+        return chosen
+
     def _resume(self) -> bool:
         """Opens the stage again after its rows were sent, if the next ones may go the quick way."""
         stage = self._stage
@@ -181,7 +224,9 @@ class Writer:
         self._ready = ready
         return True
 
-    def _put(self, rows: Any, expected: tuple[int, ...], priorities: Any, mask: Any) -> None:
+    def _put(
+        self, rows: Any, expected: tuple[int, ...], priorities: Any, mask: Any, lane: int
+    ) -> None:
         self._check_open()
 
         def check(layout: Layout) -> tuple[Any, np.ndarray, np.ndarray | None]:
@@ -191,7 +236,7 @@ class Writer:
                     f'field "{label(layout.columns[0].key)}": the axis of streams has '
                     f"{leading[-1]}, but this writer has {self._streams}. Nothing was stored."
                 )
-            lanes = self._every_lane
+            lanes = self._every_lane + np.int32(lane) if lane else self._every_lane
             if expected and expected[0] < 0:
                 lanes = np.tile(lanes, leading[0])
             given = None if priorities is None else to_priorities(priorities, leading or (1,))
@@ -212,8 +257,8 @@ class Writer:
     def _from_gpu(self, layout: Layout, values: list[Any], lanes: np.ndarray) -> list[Any] | Chunk:
         """A chunk that stays there; or values to stage, left there if they need not be seen now."""
         if self._buffer._is_on_gpu:
-            return self._buffer._encode(layout, values, self._keys, lanes)
-        fits_stage = len(lanes) <= max(self._chunk_rows(layout), len(self._keys))
+            return self._buffer._encode(layout, values, self._lanes.keys, lanes)
+        fits_stage = len(lanes) <= max(self._chunk_rows(layout), len(self._every_lane))
         if fits_stage and not self._sink.may_refuse and cannot_be_refused(layout, values):
             return values
         return on_host(layout, values)
@@ -236,7 +281,8 @@ class Writer:
             self._ready = 0 if self._sink.may_refuse else min(allowed, stage.room)
         if goes_alone or len(lanes) > max(self._ready, least_room):
             self._send()  # first, since the sink expects no staged rows even if these are refused
-            chunk = values if is_chunk else self._buffer._encode(layout, values, self._keys, lanes)
+            keys = self._lanes.keys
+            chunk = values if is_chunk else self._buffer._encode(layout, values, keys, lanes)
             chunk.priorities = priorities
             self._buffer._check_max_bytes(chunk)
             self._dispatch(chunk)
@@ -261,30 +307,34 @@ class Writer:
         self._ready = 0
         if self._leaving is not None:
             self._hand_over()
-        if self._stage is not None and (self._stage.count or np.count_nonzero(self._cuts)):
-            self._dispatch(self._stage.chunk(self._keys, self._sink.travels))
+        if self._stage is not None and (self._stage.count or np.count_nonzero(self._lanes.cuts)):
+            self._dispatch(self._stage.chunk(self._lanes.keys, self._sink.travels))
 
     def _dispatch(self, chunk: Chunk) -> None:
         self._overlap.look_at(chunk)
-        if np.count_nonzero(self._cuts):
-            chunk.cuts = self._keys[self._cuts]
-        self._serial, self._leaving = self._serial + 1, chunk
+        lanes = self._lanes
+        last_flags = lanes.last_flags.copy()
+        if np.count_nonzero(lanes.cuts):
+            chunk.cuts, last_flags[lanes.cuts] = lanes.keys[lanes.cuts], CUT
+        mark_firsts(chunk.flags, chunk.lanes, last_flags)
+        self._serial, self._leaving = self._serial + 1, (chunk, last_flags)
         self._hand_over()
 
     def _hand_over(self) -> None:
         """Each step may be repeated: after an interrupt, the writer's next call begins here."""
-        chunk: Any = self._leaving
+        assert self._leaving is not None
+        (chunk, last_flags), lanes = self._leaving, self._lanes
         self._stage.empty()
         try:
             self._sink.send(chunk, self._serial)
-        except Error:
+        except Error as error:
+            if not isinstance(error, NotReady):  # the rows are lost, and may or may not come again
+                lanes.last_flags &= last_flags
             self._leaving = None
             raise
         if chunk.cuts is not None:
-            self._is_open &= ~self._cuts
-            self._cuts[:] = False
-        self._is_open.put(chunk.lanes, True)
-        self._leaving = None
+            lanes.cuts[:] = False
+        lanes.last_flags, self._leaving = last_flags, None
 
 
 def _check_streams(spec: Spec, streams: int) -> None:

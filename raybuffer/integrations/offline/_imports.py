@@ -207,6 +207,6 @@ class ExportImport(Import):
             target._check_max_bytes(chunk)
             for start in range(0, count, most or count):
                 part = chunk.take(slice(start, start + most)) if most else chunk
-                resolve(target._write(part, timeout, want_ids=False))
+                resolve(target._store_chunk(part, timeout, want_ids=False))
 
         yield write

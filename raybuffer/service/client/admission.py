@@ -15,6 +15,7 @@ import numpy as np
 
 from raybuffer.core.errors import Closed, Error, NotReady
 from raybuffer.core.ring.limit import Census, admits_write, total, why_write_waits
+from raybuffer.core.rows.chunk import only_cuts
 from raybuffer.core.spec import Spec
 from raybuffer.service import protocol as p
 from raybuffer.service.client.client import Client
@@ -139,7 +140,6 @@ def _is_refusal(result: Any) -> bool:
 def _gap(append: p.Append) -> p.Append:
     """Cuts the streams of rows that were dropped, since their next rows may be on their way."""
     chunk = append.chunk()
-    gap = chunk.take(slice(0))
     keys = np.unique(chunk.keys[chunk.lanes])
-    gap.cuts = keys if chunk.cuts is None else np.union1d(keys, chunk.cuts)
-    return p.Append.of(gap)
+    keys = keys if chunk.cuts is None else np.union1d(keys, chunk.cuts)
+    return p.Append.of(only_cuts(chunk.layout, keys))

@@ -105,6 +105,13 @@ class Leading:
         sums["sample_age_seconds"] /= max(sum(own["sample_age_seconds"] > 0 for own in figures), 1)
         return Stats(**sums, capacity=self._spec.capacity, shards=tuple(shards))
 
+    async def describe(self) -> Any:
+        from raybuffer.core.describing.description import described
+
+        surveys = await self._told(self._client.ask_all(p.Survey(), is_patient=True))
+        specs = [p.spec_from(each.spec, self._spec.storage) for each in surveys.values()]
+        return described(_with_schema(specs), [each.arrays for each in surveys.values()])
+
     async def written(self) -> int:
         reports = await self._told(self._client.ask_all(p.Report(), is_patient=True))
         return sum(report.figures["written"] for report in reports.values())
@@ -130,10 +137,15 @@ def _place(found: dict[int, p.Found], asked: dict[int, Any]) -> None:
             each.samples.places = np.searchsorted(order, at).astype(np.int32)
 
 
+def _with_schema(specs: list[Spec]) -> Spec:
+    """The shards' spec. Some may not have heard of its schema yet."""
+    return next((each for each in specs if each.schema is not None), specs[0])
+
+
 async def declare(client: Client, layout: Layout | None, storage: Any) -> Spec:
     """Gives every shard the schema that any has. Else the first shard takes the first offered."""
-    specs = [p.spec_from(text, storage) for text in (await client.ask_all(p.Describe())).values()]
-    spec = next((each for each in specs if each.schema is not None), specs[0])
+    specs = [p.spec_from(text, storage) for text in (await client.ask_all(p.GetSpec())).values()]
+    spec = _with_schema(specs)
     if spec.schema is None and layout is not None:
         agreed = await client.ask_each({0: p.Declare(layout.text)}, is_patient=True)
         spec = p.spec_from(agreed[0], storage)

@@ -67,6 +67,9 @@ class Remote(Verbs):
     def stats(self) -> Any:
         return self._read("stats")
 
+    def describe(self) -> Any:
+        return self._read("describe")
+
     def save(self, path: Any) -> Any:
         return self._read("save", checks.absolute("path", path), shard=0)
 
@@ -79,6 +82,7 @@ class Remote(Verbs):
 
     def _start(self, spec: Spec) -> None:
         self._use(spec)
+        self._midway = set()
         self._sender = Sender(self._client, self._news, spec)
         self._routing = Routing(self._client, self._sender, spec)
         self._planner = Planner(self._client, self._sender, self._news)
@@ -108,7 +112,7 @@ class Remote(Verbs):
         return self._led_here(Leading.written)
 
     def _current_spec(self) -> Spec:
-        text = self._call(partial(self._client.ask_first, p.Describe()))
+        text = self._call(partial(self._client.ask_first, p.GetSpec()))
         self._use(p.spec_from(text, self._spec.storage))
         return self._spec
 
@@ -183,7 +187,12 @@ class Remote(Verbs):
         return promise.ref if is_settled else self._promise(promise, settle)
 
     def _change(
-        self, content: Any, nbytes: int = 0, timeout: float | None = None, wants_ids: bool = False
+        self,
+        content: Any,
+        nbytes: int = 0,
+        timeout: float | None = None,
+        wants_ids: bool = False,
+        undo: Callable[[], None] = lambda: None,
     ) -> Any:
         # The samples of a queue, or under a ratio, often wait for a store.
         has_limit = isinstance(content, Chunk) and is_limited(self._spec)
@@ -198,6 +207,7 @@ class Remote(Verbs):
 
         def on_done(outcome: Any) -> None:
             if isinstance(outcome, p.Failure):
+                undo()
                 client.link.silence(promise.ref)
                 if outcome.kind != Closed.__name__:
                     logger.warning("A write failed: %s", outcome.text)
@@ -229,11 +239,18 @@ class Remote(Verbs):
             fewer = partial(client.promises.fall_below, MOST_UNACKNOWLEDGED_CALLS // 2)
             client.call(lambda: client.answered(client.background.spawn(fewer()), Wait(timeout)))
 
-    def _write(self, chunk: Chunk, timeout: float | None, want_ids: bool) -> Any:
-        self._wait_for_room(timeout)
+    def _write(
+        self, chunk: Chunk, timeout: float | None, want_ids: bool, undo: Callable[[], None]
+    ) -> Any:
+        try:
+            self._check()
+            self._wait_for_room(timeout)
+        except Error:
+            undo()
+            raise
         self._routing.begin(1)
         self._routing.warn_of_empty_shards()
-        return self._change(chunk.owned(), chunk.nbytes, timeout, want_ids)
+        return self._change(chunk.owned(), chunk.nbytes, timeout, want_ids, undo)
 
     def _at_once(self, ids: np.ndarray | None) -> Any:
         return self._client.link.put(None if ids is None else results.ids(ids))

@@ -33,7 +33,7 @@ class RemoteSink:
         self._writer, self._timeout = writer, timeout
         self._sender = Sender(client, news, spec, is_writer=True)
         self._routing = Routing(client, self._sender, spec)
-        self._routing.begin(len(writer._keys))
+        self._routing.begin(len(writer._every_lane))
         self._failures: deque[p.Failure] = deque()
         self._latest: tuple[int, Parcel] | None = None
         self._credit = 0  # the rows that it may add before it asks again, under a ratio

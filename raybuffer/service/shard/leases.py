@@ -42,12 +42,7 @@ class Leases:
         silent = {key for key, heard in self._heard.items() if now - heard > LEASE_SECONDS}
         living = self._heard.keys() - silent
         self._held = {k: held for k, keys in self._held.items() if (held := keys & living)}
-        cuts = [key for key in silent if _is_unfinished(ring, key)]
+        ending = ending_flags(ring.spec.view.crosses_episodes)
+        cuts = [key for key in silent if ring.is_open(key, ending)]
         unused = sum(self._loans.pop(key, 0) for key in silent)
         return Lapse(cuts, unused) if cuts or unused else None
-
-
-def _is_unfinished(ring: Ring, stream: int) -> bool:
-    position = ring.streams.positions().get(stream, -1)
-    ends = ending_flags(ring.spec.view.crosses_episodes)
-    return position >= ring.state.tail and not ring.table.flags[position % ring.table.slots] & ends

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Collection
+from collections.abc import Awaitable, Collection
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -115,7 +115,7 @@ class Shard:
                 return p.Copied.of(scan(ring, question.start, question.stop, question.nbytes))
             case p.ListIds():
                 return p.Ids(ring.ids(question.drawable))
-            case p.Describe():
+            case p.GetSpec():
                 return p.spec_text(ring.spec)
             case p.Report():
                 figures = changes.meter.figures(ring, self.durable.restarts)
@@ -141,13 +141,25 @@ class Shard:
                 await self.changed.wait(_WATCH_SECONDS)
             case p.TakeTurn():
                 await self._take_turn(vigil.holder)
+            case p.Survey():
+                return await _or_failure(self._survey())
             case p.Snapshot():
-                try:
-                    folder = Path(os.fsdecode(vigil.folder))
-                    return await asyncio.shield(self._snapshots.write(folder, vigil.is_periodic))
-                except Exception as error:
-                    return _failure(error)
+                folder = Path(os.fsdecode(vigil.folder))
+                writing = self._snapshots.write(folder, vigil.is_periodic)
+                return await _or_failure(asyncio.shield(writing))
         return None
+
+    async def _survey(self) -> p.Surveyed:
+        from raybuffer.core.describing.survey import survey  # late, so that a restart is quicker
+
+        pieces = survey(ring := self.ring)
+        while self.ring is ring:
+            try:
+                next(pieces)
+            except StopIteration as end:
+                return p.Surveyed(p.spec_text(ring.spec), end.value)
+            await asyncio.sleep(0)
+        return await self._survey()  # the buffer was reset or restored meanwhile
 
     async def _take_turn(self, holder: int) -> None:
         self._turns.setdefault(holder, 0.0)
@@ -180,6 +192,13 @@ class Shard:
             shares_memory=not self.unmapped,
             notices=(*crash, *map(notices.no_shared_memory, sorted(self.unmapped))),
         )
+
+
+async def _or_failure(work: Awaitable[p.Result]) -> p.Result:
+    try:
+        return await work
+    except Exception as error:
+        return _failure(error)
 
 
 def _failure(error: Exception) -> p.Failure:
