@@ -1,0 +1,1 @@
+"""What `describe()` works out: each shard surveys its rows, and the surveys are merged."""
