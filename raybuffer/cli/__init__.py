@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from raybuffer.cli import bench, datasets, files, served
+from raybuffer.cli import bench, datasets, describing, files, served
 from raybuffer.core.errors import Error
 
 
@@ -43,6 +43,7 @@ for _command in (
     served.stop,
     files.plan,
     files.inspect,
+    describing.describe,
     datasets.import_,
     datasets.export,
     bench.bench,

@@ -7,6 +7,8 @@ import socket
 import click
 import psutil
 
+from raybuffer.cli.display import plain
+
 CONNECT_SECONDS = 5
 
 address_option = click.option(
@@ -44,6 +46,18 @@ def join(address: str | None) -> None:
         ray.init(address=address or "auto", logging_level=logging.ERROR, log_to_driver=False)
     except (ray.exceptions.AuthenticationError, ConnectionError, RuntimeError) as error:
         raise click.ClickException(f"Cannot join the Ray cluster: {error}") from None
+
+
+def join_to_find(name: str, address: str | None) -> None:
+    """For an argument that could have been a checkpoint, and is not."""
+    try:
+        join(address)
+    except click.UsageError:
+        raise
+    except click.ClickException as error:
+        raise click.ClickException(
+            f'"{plain(name)}" is no checkpoint, so it is taken as a name. {error.message}'
+        ) from None
 
 
 def _knock(address: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import raybuffer as rb
-from raybuffer.cli.cluster import address_option, join
+from raybuffer.cli.cluster import address_option, join_to_find
 from raybuffer.cli.display import counted, plain
 
 quiet_option = click.option("--quiet", is_flag=True, help="Show no progress bar.")
@@ -90,14 +90,7 @@ def export(source: str, file: str, quiet: bool, address: str | None) -> None:
 
     format_for(Path(file))
     if not means_checkpoint(source):
-        try:
-            join(address)
-        except click.UsageError:
-            raise
-        except click.ClickException as error:
-            raise click.ClickException(
-                f'"{plain(source)}" is no checkpoint, so it is taken as a name. {error.message}'
-            ) from None
+        join_to_find(source, address)
     with _telling():
         rows = export_dataset(source, file, progress=not quiet)
     click.echo(f"Exported {counted(rows, 'row')} to {plain(file)}.")

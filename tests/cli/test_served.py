@@ -54,7 +54,7 @@ def test_a_buffer_is_served_listed_watched_saved_stopped_and_restored(
 
 
 @pytest.mark.parametrize(
-    "arguments", [["stats"], ["stop"], ["save", "somewhere"], ["export", "x.npz"]]
+    "arguments", [["stats"], ["stop"], ["describe"], ["save", "somewhere"], ["export", "x.npz"]]
 )
 def test_an_unknown_name_is_an_error(ray_session, run, arguments):
     assert "absent" in run(arguments[0], "absent", *arguments[1:], status=1).stderr
