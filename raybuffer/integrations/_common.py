@@ -10,6 +10,8 @@ import raybuffer as rb
 from raybuffer.core.checks import shown
 from raybuffer.core.verbs import Verbs
 
+AGENT = ("agent",)  # the field that says whose step a row is, where there are several agents
+
 
 class MissingExtra(rb.Error, ImportError):
     """An adapter's library is not installed."""

@@ -1,17 +1,18 @@
-"""Records what a Gymnasium environment does, as rows of a buffer."""
+"""Records what a Gymnasium or PettingZoo environment does, as rows of a buffer."""
 
 from __future__ import annotations
 
+import sys
 import warnings
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import raybuffer as rb
 from raybuffer.core.checks import shown
-from raybuffer.core.field import flatten, is_text, nest
-from raybuffer.core.rows.converting import cast, field_array, refusal, to_array
+from raybuffer.core.field import flatten, is_text
+from raybuffer.core.rows.converting import refusal, to_array
 from raybuffer.integrations._common import needs_extra, open_buffer
 from raybuffer.integrations._steps import Arrays, differs, leaves
 
@@ -19,7 +20,17 @@ with needs_extra("gymnasium"):
     import gymnasium as gym
     from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
+    from raybuffer.integrations._recording import (
+        Outcome,
+        ResetNeeded,
+        RowMaker,
+        Spaces,
+        step_schema,
+    )
     from raybuffer.integrations._space_values import reader
+
+if TYPE_CHECKING:
+    from pettingzoo import ParallelEnv
 
 __all__ = ["Recorder", "VectorRecorder", "record", "schema_for"]
 
@@ -27,8 +38,8 @@ _DEFAULT_CAPACITY = 1_000_000
 
 
 def record(
-    env: gym.Env | VectorEnv,
-    buffer: rb.Buffer | rb.Handle | rb.Spec | str | None = None,
+    env: gym.Env | VectorEnv | ParallelEnv,
+    buffer: Any = None,
     *,
     autoreset_mode: AutoresetMode | str | None = None,
     timeout: float | None = None,
@@ -39,76 +50,61 @@ def record(
     million rows. The wrapper keeps it as `.buffer`, and its `flush()` and `close()` return when
     every step is stored. `autoreset_mode` is for a vector environment that does not declare its
     own. `timeout` is the writer's.
+
+    In a PettingZoo parallel environment each agent's step is a row, with the field `agent`. There
+    `buffer` may also be a dict or a function that gives each agent's buffer, or None to leave
+    that agent out.
     """
-    default = rb.Spec(_DEFAULT_CAPACITY, schema_for(env))
     if isinstance(env, VectorEnv):
+        default = rb.Spec(_DEFAULT_CAPACITY, schema_for(env))
         _refuse_shared_text(env)
         mode = _autoreset_mode(env, autoreset_mode)
         return VectorRecorder(env, open_buffer(buffer, default), mode, timeout)
     if autoreset_mode is not None:
         raise rb.ConfigError("autoreset_mode is for vector environments, but env is a single one.")
+    if _has_agents(env):
+        from raybuffer.integrations._pettingzoo import ParallelRecorder
+
+        return ParallelRecorder(env, buffer, rb.Spec(_DEFAULT_CAPACITY), timeout)
+    default = rb.Spec(_DEFAULT_CAPACITY, schema_for(env))
     return Recorder(env, open_buffer(buffer, default), timeout)
 
 
-def schema_for(env: gym.Env | VectorEnv) -> dict[str, Any]:
-    """The schema of the rows that `record` writes for this environment."""
-    obs, action = _spaces(env)
-    outcome = {"reward": 0.0, "next_obs": obs, "terminated": False, "truncated": False}
-    return rb.schema_of({"obs": obs, "action": action, **outcome})
+def schema_for(env: gym.Env | VectorEnv | ParallelEnv, agent: Any = None) -> dict[str, Any]:
+    """The schema of the rows that `record` writes for this environment, or for one agent."""
+    if _has_agents(env):
+        from raybuffer.integrations._pettingzoo import agents_schema
+
+        return agents_schema(env, agent)
+    if agent is not None:
+        raise rb.ConfigError("agent is for PettingZoo environments, but env is not one.")
+    return step_schema(_spaces(env))
 
 
 class _Recording:
-    """What the two wrappers share: the writer, and the observation that the next row starts at."""
+    """What the wrappers of a single and a vector environment share."""
 
     buffer: rb.Buffer | rb.Handle
 
     def _start(self, env: Any, buffer: Any, streams: int | None, timeout: float | None) -> None:
-        self.buffer = buffer
-        self._shape = () if streams is None else (streams,)
-        schema, (obs, action) = schema_for(env), _spaces(env)
+        self.buffer, schema = buffer, schema_for(env)
         if any(None in field.shape for field in flatten(schema).values()):
             buffer._declare(schema)  # a first write would fix the sizes that it happened to have
-        # A reward has no space, so only the buffer can ask for more than float32.
-        reward = flatten(buffer.spec.schema or schema).get(("reward",), schema["reward"])
-        flag = np.dtype(bool)
-        self._dtypes = {"reward": reward.dtype, "terminated": flag, "truncated": flag}
-        self._read_obs = reader(obs, ("next_obs",), streams)
-        self._read_first_obs = reader(obs, ("obs",), streams)
-        self._read_action = reader(action, ("action",), streams)
-        self._obs: Arrays = {}
+        self._rows = RowMaker(_spaces(env), buffer.spec.schema or schema, streams)
         self._writer = buffer.writer(streams=streams, timeout=timeout)
 
     def flush(self) -> None:
         """Returns when every step so far is stored."""
         self._writer.flush()
 
-    def _restart(self, obs: Any) -> Arrays:
-        """Begins at the observation of a reset, and returns the one before."""
-        before, self._obs = self._obs, {}
-        self._obs = self._read_first_obs(obs)
-        return before
+    def _take(self, action: Any) -> Arrays:
+        if not self._rows.obs:
+            raise ResetNeeded
+        return self._rows.read_action(action)
 
-    def _require_reset(self) -> None:
-        if not self._obs:
-            raise _ResetNeeded(
-                "Call reset() on the recording wrapper before step(), and after it has refused "
-                "an observation."
-            )
-
-    def _advance(self, obs: Any) -> Arrays:
-        """Moves on to a new observation, and returns the step's `obs` and `next_obs`."""
-        before, self._obs = self._obs, {}  # if it is refused, no row may start at the old one
-        after = self._read_obs(obs)
-        self._obs = {("obs", *key[1:]): array for key, array in after.items()}
-        return before | after
-
-    def _write(self, arrays: Arrays, outcome: tuple[Any, Any, Any], **options: Any) -> None:
+    def _write(self, arrays: Arrays, outcome: Outcome, **options: Any) -> None:
         try:
-            for (name, dtype), value in zip(self._dtypes.items(), outcome, strict=True):
-                array = cast((name,), field_array((name,), value), dtype)
-                is_column = array.shape == (*self._shape, 1)
-                arrays[(name,)] = array.reshape(self._shape) if is_column else array
-            self._writer.add(nest(arrays), **options)
+            self._writer.add(self._rows.row(arrays, outcome), **options)
         except rb.Error:
             with suppress(rb.Error):
                 self._writer.cut()  # the environment moved on, and no sample may span the gap
@@ -125,16 +121,15 @@ class Recorder(_Recording, gym.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         obs, info = self.env.reset(seed=seed, options=options)
-        self._restart(obs)
+        self._rows.restart(obs)
         self._ended = False
         self._writer.cut()
         return obs, info
 
     def step(self, action: Any) -> Any:
-        self._require_reset()
-        taken = self._read_action(action)
+        taken = self._take(action)
         obs, reward, terminated, truncated, _ = result = self.env.step(action)
-        seen = self._advance(obs)
+        seen = self._rows.advance(obs)
         was_over, self._ended = self._ended, bool(terminated or truncated)
         if not was_over:  # or else this step was the reset of an Autoreset wrapper
             self._write(seen | taken, (reward, terminated, truncated))
@@ -166,12 +161,12 @@ class VectorRecorder(_Recording, gym.vector.VectorWrapper):
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         asked = (options or {}).get("reset_mask")  # now, because the environment pops it
         obs, info = self.env.reset(seed=seed, options=options)
-        before = self._restart(obs)
+        before = self._rows.restart(obs)
         restarted = np.ones(self.num_envs, bool) if asked is None else to_array(asked).astype(bool)
         base = self.unwrapped
         if not isinstance(base, SyncVectorEnv | AsyncVectorEnv):
             for key, array in before.items():  # native environments may ignore the mask
-                restarted |= differs(array[None], self._obs[key][None])[0]
+                restarted |= differs(array[None], self._rows.obs[key][None])[0]
         # Without shared memory, AsyncVectorEnv still autoresets after a manual reset.
         if not isinstance(base, AsyncVectorEnv) or base.shared_memory:
             self._over &= ~restarted
@@ -179,17 +174,16 @@ class VectorRecorder(_Recording, gym.vector.VectorWrapper):
         return obs, info
 
     def step(self, actions: Any) -> Any:
-        self._require_reset()
-        taken = self._read_action(actions)
+        taken = self._take(actions)
         obs, reward, terminated, truncated, info = result = self.env.step(actions)
         ended = np.logical_or(to_array(terminated), to_array(truncated)).reshape(self.num_envs)
         happened = ~self._over
         if self._mode is AutoresetMode.NEXT_STEP:
             self._over = ended
-        seen = self._advance(obs)
+        seen = self._rows.advance(obs)
         if self._mode is AutoresetMode.SAME_STEP and ended.any():
-            standing, self._obs = self._obs, {}  # as in `_advance`
-            seen, self._obs = self._with_final_observations(seen, ended, info), standing
+            standing, self._rows.obs = self._rows.obs, {}  # as in `advance`
+            seen, self._rows.obs = self._with_final_observations(seen, ended, info), standing
         if happened.any():
             self._write(seen | taken, (reward, terminated, truncated), mask=happened)
         return result
@@ -217,17 +211,20 @@ class VectorRecorder(_Recording, gym.vector.VectorWrapper):
         return seen
 
 
-class _ResetNeeded(rb.Error, gym.error.ResetNeeded):
-    """A step with no observation to start from."""
+def _has_agents(env: Any) -> bool:
+    pettingzoo = sys.modules.get("pettingzoo")  # whoever has such an environment has imported it
+    return pettingzoo is not None and isinstance(env, pettingzoo.ParallelEnv | pettingzoo.AECEnv)
 
 
-def _spaces(env: gym.Env | VectorEnv) -> tuple[gym.Space, gym.Space]:
+def _spaces(env: Any) -> Spaces:
     """The spaces of one environment's observations and actions."""
     if isinstance(env, VectorEnv):
         return env.single_observation_space, env.single_action_space
     if isinstance(env, gym.Env):
         return env.observation_space, env.action_space
-    raise rb.ConfigError(f"env must be a Gymnasium Env or VectorEnv, not {shown(env)}.")
+    raise rb.ConfigError(
+        f"env must be a Gymnasium Env or VectorEnv, or a PettingZoo ParallelEnv, not {shown(env)}."
+    )
 
 
 def _refuse_shared_text(env: VectorEnv) -> None:
