@@ -16,6 +16,7 @@ from raybuffer.core.field import Field
 from raybuffer.core.rows.inferring import schema_of
 from raybuffer.core.spec import Disk, Limit, NStep, Prioritized, Queue, Rows, Spec, Uniform, Window
 from raybuffer.core.stats import Stats
+from raybuffer.core.views import Episodes, Hindsight
 from raybuffer.service.options import Checkpoints, Placement
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from raybuffer.core.batch import Batch
     from raybuffer.core.buffer import Buffer
     from raybuffer.core.footprint import footprint
+    from raybuffer.core.mixing.mix import mix
     from raybuffer.core.write.writer import Writer
     from raybuffer.service.cluster.launch import connect, serve
     from raybuffer.service.handle import Handle
@@ -37,6 +39,7 @@ _LAZY = {
     "connect": "service.cluster.launch",
     "footprint": "core.footprint",
     "load_config": "config.loading",
+    "mix": "core.mixing.mix",
     "serve": "service.cluster.launch",
 }
 
@@ -49,9 +52,11 @@ __all__ = [
     "ConfigError",
     "DataLost",
     "Disk",
+    "Episodes",
     "Error",
     "Field",
     "Handle",
+    "Hindsight",
     "Limit",
     "NStep",
     "NotReady",
@@ -69,6 +74,7 @@ __all__ = [
     "connect",
     "footprint",
     "load_config",
+    "mix",
     "schema_of",
     "serve",
 ]

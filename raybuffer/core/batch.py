@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Value = TypeVar("Value")
 
 _CPU = torch.device("cpu")
-_COMPANIONS = ("ids", "probabilities", "weights", "discounts", "mask")
+_MADE_ON_USE = ("ids", "row_ids", "probabilities", "weights")
 
 
 class _lazy(Generic[Value]):
@@ -39,14 +39,17 @@ class Batch:
     """Samples that belong to the caller: contiguous, writable, and sharing nothing with the buffer.
 
     `data` is a TensorDict of every field but text and unpadded varying ones, which `batch[name]`
-    gives as lists. `discounts` is set under NStep and `mask` for padded windows; else they are
-    None. `lengths` has the true sizes of each padded field. `evicted` counts the rows of an epoch's
-    batch that were gone when it was read.
+    gives as lists. `discounts` is set under NStep, `mask` for padded samples, `relabelled` under
+    Hindsight and `sources` in a mix; else they are None. `lengths` has the true sizes of each
+    padded field. `evicted` counts the samples of an epoch's batch that were gone when it was read.
     """
 
     discounts: torch.Tensor | None = None
     mask: torch.Tensor | None = None
+    relabelled: torch.Tensor | None = None
+    sources: torch.Tensor | None = None
     evicted = 0
+    _row_ids: torch.Tensor | None = None
     _steps: torch.Tensor | None = None  # under NStep, how many steps each sample sums
     _slots: torch.Tensor | None = None
 
@@ -75,6 +78,11 @@ class Batch:
     @_lazy
     def ids(self) -> torch.Tensor:
         return self._placed(self._ids)
+
+    @_lazy
+    def row_ids(self) -> torch.Tensor | None:
+        """For samples of several rows, the id of each row, and -1 in padding."""
+        return None if self._row_ids is None else moved(self._row_ids, self._device)
 
     @_lazy
     def probabilities(self) -> torch.Tensor:
@@ -131,6 +139,11 @@ class Batch:
         """The fields as plain nested dicts."""
         return nest(self._fields)
 
+    def _companions(self) -> dict[str, torch.Tensor]:
+        """What it has for each sample beside its fields. Private ones are always on the host."""
+        found = {name: each for name, each in vars(self).items() if isinstance(each, torch.Tensor)}
+        return {name: each for name, each in found.items() if name not in _MADE_ON_USE}
+
     def _mapped(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
         def apply(value: Any) -> Any:
             if isinstance(value, list):
@@ -140,9 +153,9 @@ class Batch:
         batch = copy.copy(self)
         batch._fields = {key: apply(value) for key, value in self._fields.items()}
         batch.lengths = {name: function(value) for name, value in self.lengths.items()}
-        for name in _COMPANIONS:
-            if self.__dict__.get(name) is not None:
-                setattr(batch, name, function(self.__dict__[name]))
+        for name, value in vars(self).items():
+            if isinstance(value, torch.Tensor) and name[0] != "_":
+                setattr(batch, name, function(value))
         return batch
 
     def _placed(self, array: np.ndarray) -> torch.Tensor:

@@ -15,7 +15,7 @@ from raybuffer.core import checks
 from raybuffer.core.batch import Batch
 from raybuffer.core.errors import ConfigError, Error, NotReady, StorageFull
 from raybuffer.core.memory.regions import private_memory
-from raybuffer.core.memory.table import State
+from raybuffer.core.memory.table import NO_VERSION, State
 from raybuffer.core.read.assembling import assembler, deliver
 from raybuffer.core.read.batches import Batches
 from raybuffer.core.read.parts import Part
@@ -71,7 +71,8 @@ class Buffer(Verbs):
         ring = self._settled()
         state, shard = ring.state, ShardStats(ring.size, os.getpid(), None, 0)
         counts = ring.size, ring.capacity, state.stored, state.sampled, ring.nbytes
-        return Stats(*counts, state.stale_updates, (shard,), ring.drawable(), state.rejected_writes)
+        more = state.stale_updates, (shard,), ring.drawable(), state.rejected_writes
+        return Stats(*counts, *more, expired=state.expired)
 
     def describe(self) -> "Description":
         from raybuffer.core.describing.description import described
@@ -122,6 +123,7 @@ class Buffer(Verbs):
         self._ring, self._spec, self._layout = ring, ring.spec, ring.layout
         self._is_on_gpu = device_of(ring.spec.storage) not in (None, "cpu")
         self._is_direct = allows_direct(ring)
+        self._version = None if ring.state.version == NO_VERSION else ring.state.version
         self._midway = {key for key in ring.streams.positions() if ring.is_open(key, ENDED | CUT)}
 
     def _settled(self) -> Ring:
@@ -220,13 +222,23 @@ class Buffer(Verbs):
     def _update(self, ids: np.ndarray, priorities: np.ndarray) -> None:
         self._settled().update_priorities(ids, priorities)
 
-    def _draw(self, n: int, view: View, timeout: float | None, delivery: Delivery) -> Any:
-        return self._drawn(n, view, self._deliver, delivery)
+    def _revise(self, chunk: Chunk) -> int:
+        return self._settled().update(chunk)
 
-    def _drawn(self, n: int, view: View, deliver: Callable[..., Any], *arguments: Any) -> Any:
+    def _set_version(self, version: int) -> None:
+        self._settled().set_version(version)
+
+    def _draw(
+        self, n: int, view: View, newest: int | None, timeout: float | None, delivery: Delivery
+    ) -> Any:
+        return self._drawn(n, view, newest, self._deliver, delivery)
+
+    def _drawn(
+        self, n: int, view: View, newest: int | None, deliver: Callable[..., Any], *arguments: Any
+    ) -> Any:
         """Gives `deliver(view, selection, *arguments)`. If that fails, nothing was taken."""
         ring = self._settled()
-        census = ring.census(view)
+        census = ring.census(view, newest)
         if not batches_allowed(self._spec, census, n, 1):
             ring.wanted = census.drawable + lacking(self._spec, census, n)
             raise NotReady(why_read_waits(self._spec, view, census, n))
@@ -234,7 +246,7 @@ class Buffer(Verbs):
         state = ring.state
         before = state.tail, state.takes
         try:
-            result = deliver(view, ring.draw(n, view), *arguments)
+            result = deliver(view, ring.draw(n, view, ring.rng, newest), *arguments)
         except Exception:  # such as a GPU that is out of memory
             ring.put_back(*before)
             raise
@@ -243,7 +255,7 @@ class Buffer(Verbs):
         return result
 
     def _fetch(self, request: Fetch, delivery: Delivery) -> Any:
-        selection, _, evicted = fetch(self._settled(), request)
+        selection, _, evicted = fetch(self._settled(), request, delivery.fields)
         return self._deliver(fetched_view(self._spec.view, request), selection, delivery, evicted)
 
     def _deliver(
@@ -262,14 +274,22 @@ class Buffer(Verbs):
         return torch.from_numpy(self._settled().ids(drawable))
 
     def _batches(
-        self, n: int, prefetch: int | None, device: str | None, timeout: float | None
+        self,
+        n: int,
+        newest: int | None,
+        prefetch: int | None,
+        timeout: float | None,
+        delivery: Delivery,
     ) -> Batches:
         def assemble(view: View, selection: Selection, move: Callable[[Batch], Batch]) -> Batch:
             storage = self._ring.table.storage
-            make = assembler(storage.layout, view, n, None)
+            make = assembler(storage.layout, view, n, delivery.fields)
             return move(make((Part(storage, selection),), self._beta()))
 
-        return Batches(device, lambda move: self._drawn(n, self._spec.view, assemble, move))
+        def read(move: Callable[[Batch], Batch]) -> Batch:
+            return self._drawn(n, self._spec.view, newest, assemble, move)
+
+        return Batches(delivery.device, read)
 
     def _writer(self, streams: int | None, timeout: float | None) -> Writer:
         writer = Writer(self, streams, shards=1)

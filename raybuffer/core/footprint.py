@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from raybuffer.core import checks
 from raybuffer.core.errors import ConfigError
 from raybuffer.core.memory.machine import size_text
-from raybuffer.core.ring.ring import bookkeeping_bytes, slots_for
+from raybuffer.core.ring.budget import bookkeeping_bytes, slots_for
 from raybuffer.core.rows.chunk import aligned, expected_parts
 from raybuffer.core.rows.layout import layout_of
 from raybuffer.core.spec import Spec

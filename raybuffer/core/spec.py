@@ -15,23 +15,30 @@ from raybuffer.core.samplers import SAMPLERS, Prioritized, Queue, Sampler, Unifo
 from raybuffer.core.views import VIEWS, NStep, Rows, View, Window  # noqa: F401
 
 MAX_CAPACITY = 2**40
+MAX_VERSION = 2**61
 # The storage that holds CUDA rows, on CPU tensors: it lets tests cover that code without a GPU.
 TORCH_ON_CPU = "torch:cpu"
 
 
 @dataclass(frozen=True)
 class Limit:
-    """Reads wait for `min_size` samples. With a ratio, each side also waits for the other."""
+    """Reads wait for `min_size` samples. With a ratio, each side also waits for the other.
+
+    With `max_lag`, a sample expires once `set_version` is more than that ahead of any of its rows.
+    """
 
     min_size: int = 1
     samples_per_insert: float | None = None
     slack: float | None = None
+    max_lag: int | None = None
 
     def __post_init__(self) -> None:
         checks.normalize(self, min_size=checks.whole("min_size", self.min_size, 0))
         if self.samples_per_insert is not None:
             ratio = checks.positive("samples_per_insert", self.samples_per_insert)
             checks.normalize(self, samples_per_insert=ratio)
+        if self.max_lag is not None:
+            checks.normalize(self, max_lag=checks.whole("max_lag", self.max_lag, 0, MAX_VERSION))
         if self.slack is not None:
             checks.normalize(self, slack=checks.real("slack", self.slack))
             if self.samples_per_insert is None:
@@ -192,5 +199,10 @@ def _check_fields(spec: Spec, layout: Layout) -> None:
         raise ConfigError(
             f"max_bytes is {spec.max_bytes:,}, but the {rows:,} rows that min_size and the view "
             f"need take at least {layout.least_bytes * rows:,} bytes."
+        )
+    if spec.limit.max_lag is not None and layout.version is None:
+        raise ConfigError(
+            f"max_lag needs each row's version, but the fields are {layout.names}. "
+            f'Add Field((), "int64", role="version").'
         )
     spec.view.check_fields(layout)

@@ -18,14 +18,14 @@ class ShardStats:
 
 @dataclass(frozen=True)
 class Stats:
-    """A buffer's state and counters. The figures from `insert_rate` on are 0 in a `Buffer`."""
+    """A buffer's state and counters. The rates, waits and ages are 0 in a `Buffer`."""
 
     size: int  # rows held
     capacity: int
     stored: int  # rows ever written
     sampled: int  # samples ever drawn
     bytes: int  # taken by the rows held, bookkeeping included
-    stale_updates: int  # priority updates that came after their row was evicted
+    stale_updates: int  # updates, of priorities or fields, that came after their row was evicted
     shards: tuple[ShardStats, ...]
     drawable: int = 0  # samples of the spec's view that can be drawn now
     rejected_writes: int = 0
@@ -34,6 +34,7 @@ class Stats:
     read_wait_seconds: float = 0.0  # summed over every read that waited
     write_wait_seconds: float = 0.0  # summed over every write that waited
     sample_age_seconds: float = 0.0  # the mean age of the rows drawn lately
+    expired: int = 0  # samples that became too old under max_lag
 
     @property
     def restarts(self) -> int:

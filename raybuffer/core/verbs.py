@@ -11,25 +11,27 @@ import numpy as np
 
 from raybuffer.core import checks
 from raybuffer.core.errors import ConfigError, SchemaError
-from raybuffer.core.field import Schema, field_names
+from raybuffer.core.field import Name, Schema, field_names
 from raybuffer.core.read.batches import Batches
 from raybuffer.core.read.epochs import Epochs
 from raybuffer.core.read.requests import MAX_BATCH, Delivery, Fetch
 from raybuffer.core.read.scanning import Scanned
-from raybuffer.core.ring.limit import check_batch_size, check_write_size
-from raybuffer.core.ring.ring import check_max_bytes
-from raybuffer.core.rows.checking import many_values
+from raybuffer.core.ring.budget import check_max_bytes
+from raybuffer.core.ring.limit import check_batch_size, check_newest, check_write_size
+from raybuffer.core.rows.checking import left_out, many_values
 from raybuffer.core.rows.chunk import CUT, ENDED, Chunk, mark_firsts, only_cuts
-from raybuffer.core.rows.converting import to_ids, to_priorities
+from raybuffer.core.rows.converting import is_tensor, to_ids, to_priorities
 from raybuffer.core.rows.encoding import encode
 from raybuffer.core.rows.gpu_values import on_host
 from raybuffer.core.rows.groups import has_no_rows
 from raybuffer.core.rows.inferring import infer_schema
 from raybuffer.core.rows.layout import Layout, layout_of
-from raybuffer.core.spec import Spec, View, view_for_call, with_layout
+from raybuffer.core.rows.unfilled import mark_unfilled
+from raybuffer.core.spec import MAX_VERSION, Spec, View, view_for_call, with_layout
 from raybuffer.core.views.passed_flags import warn_of_passed_flags
 from raybuffer.core.write.lanes import stream_name
 from raybuffer.core.write.overlap import OverlapCheck
+from raybuffer.core.write.revising import revision
 from raybuffer.core.write.writer import MAX_STREAMS, Writer
 
 Checked = TypeVar("Checked")
@@ -49,6 +51,7 @@ class Verbs(ABC):
     _spec: Spec
     _layout: Layout | None
     _midway: set[int]  # the named streams that are in the middle of an episode
+    _version: int | None = None  # the latest that was set through this object
     _shards = 1
     _stream_salt = b""
     _is_on_gpu = False  # whether its rows are on a GPU, in this process
@@ -87,9 +90,16 @@ class Verbs(ABC):
         view: View | None = None,
         device: Any = None,
         timeout: float | None = None,
+        fields: Any = None,
+        newest: int | None = None,
     ) -> Any:
-        """*ref*: A Batch of n samples. A handle waits for them, and a Buffer raises NotReady."""
-        return self._sample(n, beta=beta, view=view, device=device, timeout=timeout)
+        """*ref*: A Batch of n samples. A handle waits for them, and a Buffer raises NotReady.
+
+        Only `fields` are copied. With `newest`, it draws among that many of the newest samples.
+        """
+        return self._sample(
+            n, beta=beta, view=view, device=device, timeout=timeout, fields=fields, newest=newest
+        )
 
     def get(self, ids: Any, fields: Any = None, *, device: Any = None) -> Any:
         """*ref*: A Batch of these rows as stored, in this order. An evicted id raises KeyError."""
@@ -98,6 +108,27 @@ class Verbs(ABC):
     def ids(self) -> Any:
         """*ref*: The ids of the rows held, oldest first within each shard."""
         return self._ids(drawable=False)
+
+    def update(self, ids: Any, values: Any) -> Any:
+        """*ref*: Writes mutable fields, whole or not at all, and gives how many rows it changed.
+
+        `ids` is [B] or [B, T], and so are the leading axes of `values`. Evicted ids and -1 are
+        skipped, and for a repeated id the last value wins.
+        """
+        return self._revise(self._revision(ids, values))
+
+    def set_version(self, version: int) -> Any:
+        """*ref*: Under `max_lag`, samples with a row older than `version - max_lag` expire.
+
+        The version never goes back: a lower one changes nothing.
+        """
+        if is_tensor(version) or isinstance(version, np.ndarray):
+            version = version.tolist()  # type: ignore[attr-defined]
+        version = checks.whole("version", version, -MAX_VERSION, MAX_VERSION)
+        if self._spec.limit.max_lag is None:
+            checks.warn("set_version() expires nothing without Limit(max_lag=...).")
+        self._version = version if self._version is None else max(version, self._version)
+        return self._set_version(self._version)
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Takes effect before the next draw. Evicted ids are ignored, and counted."""
@@ -118,6 +149,7 @@ class Verbs(ABC):
         rank: int = 0,
         world_size: int = 1,
         device: Any = None,
+        fields: Any = None,
     ) -> Epochs:
         """*refs*: Batches over the samples that are drawable now, or over `ids`.
 
@@ -136,7 +168,9 @@ class Verbs(ABC):
             self._epoch_seeds = self._epoch_seeds or np.random.default_rng(first)
             seed = int(self._epoch_seeds.integers(2**63))
         order = seed, checks.flag("drop_last", drop_last), rank, world_size
-        return self._epochs(batch_size, n_epochs, device=device, ids=ids, order=order)
+        return self._epochs(
+            batch_size, n_epochs, device=device, fields=fields, ids=ids, order=order
+        )
 
     def batches(
         self,
@@ -145,6 +179,8 @@ class Verbs(ABC):
         prefetch: int | None = None,
         device: Any = None,
         timeout: float | None = None,
+        fields: Any = None,
+        newest: int | None = None,
     ) -> Batches:
         """An endless iterator of ready batches: the fast way to read.
 
@@ -153,7 +189,8 @@ class Verbs(ABC):
         n = self._batch_size(n, self._spec.view)
         prefetch = None if prefetch is None else checks.whole("prefetch", prefetch, 0)
         timeout = checks.seconds("timeout", timeout)
-        return self._batches(n, prefetch, self._device(device), timeout)
+        delivery = self._delivery(fields, device, None)
+        return self._batches(n, self._newest(n, newest), prefetch, timeout, delivery)
 
     def writer(self, streams: int | None = None, timeout: float | None = None) -> Writer:
         """A Writer for one environment, or for `streams` of them. `timeout` bounds each wait."""
@@ -217,13 +254,23 @@ class Verbs(ABC):
         timeout: float | None = None,
         finish: Any = None,
         slots: bool = False,
+        fields: Any = None,
+        newest: int | None = None,
     ) -> Any:
         view = view_for_call(self._spec, view)
         beta = self._beta() if beta is None else checks.real("beta", beta)
-        delivery = Delivery(beta, self._device(device), None, finish, slots)
-        return self._draw(
-            self._batch_size(n, view), view, checks.seconds("timeout", timeout), delivery
-        )
+        delivery = Delivery(beta, self._device(device), self._fields(fields), finish, slots)
+        n, timeout = self._batch_size(n, view), checks.seconds("timeout", timeout)
+        return self._draw(n, view, self._newest(n, newest), timeout, delivery)
+
+    def _revision(self, ids: Any, values: Any) -> Chunk:
+        """Checks the arguments of `update`, and changes nothing."""
+        if self.spec.schema is None:
+            raise SchemaError("The buffer has no fields yet, so there is none to update.")
+        assert self._layout is not None
+        chunk = revision(self._layout, ids, values, self._encode)
+        check_max_bytes(self._spec, self._shards, chunk, self._layout)
+        return chunk
 
     def _get_slots(
         self, slots: Any, fields: Any = None, *, device: Any = None, finish: Any = None
@@ -241,12 +288,13 @@ class Verbs(ABC):
         *,
         device: Any = None,
         finish: Any = None,
+        fields: Any = None,
         ids: Any = None,
         order: tuple[int | None, bool, int, int] = (None, False, 0, 1),
     ) -> Epochs:
         batch_size = checks.whole("batch_size", batch_size)
         n_epochs = checks.whole("n_epochs", n_epochs, 0)
-        read = partial(self._fetch_samples, self._delivery(None, device, finish))
+        read = partial(self._fetch_samples, self._delivery(fields, device, finish))
         chosen = resolve(self._ids(drawable=True)) if ids is None else ids
         return Epochs(read, to_ids(chosen), batch_size, n_epochs, *order)
 
@@ -295,7 +343,15 @@ class Verbs(ABC):
     def _update(self, ids: np.ndarray, priorities: np.ndarray) -> None: ...
 
     @abstractmethod
-    def _draw(self, n: int, view: View, timeout: float | None, delivery: Delivery) -> Any: ...
+    def _revise(self, chunk: Chunk) -> Any: ...
+
+    @abstractmethod
+    def _set_version(self, version: int) -> Any: ...
+
+    @abstractmethod
+    def _draw(
+        self, n: int, view: View, newest: int | None, timeout: float | None, delivery: Delivery
+    ) -> Any: ...
 
     @abstractmethod
     def _fetch(self, request: Fetch, delivery: Delivery) -> Any: ...
@@ -309,7 +365,12 @@ class Verbs(ABC):
 
     @abstractmethod
     def _batches(
-        self, n: int, prefetch: int | None, device: str | None, timeout: float | None
+        self,
+        n: int,
+        newest: int | None,
+        prefetch: int | None,
+        timeout: float | None,
+        delivery: Delivery,
     ) -> Batches: ...
 
     @abstractmethod
@@ -362,6 +423,8 @@ class Verbs(ABC):
             given = None if priorities is None else to_priorities(priorities, (n,))
             chunk = self._encode(layout, values, keys, np.zeros(n, np.int32))
             chunk.priorities = given
+            if layout.mutable:
+                mark_unfilled(chunk, left_out(layout, rows), travels=True)
             return chunk
 
         if (fitted := self._fit(rows, (-1,), check)) is None:
@@ -372,7 +435,7 @@ class Verbs(ABC):
         self._check_max_bytes(chunk)
         if stream is None and (n := len(chunk)):
             view = self._spec.view
-            if n < view.span and not (view.serves_tails and chunk.flags[-1] & ENDED):
+            if view.is_too_short(n, bool(chunk.flags[-1] & ENDED)):
                 checks.warn(
                     f"store() got a piece shorter than {view}, and each call is a trajectory of "
                     f"its own. To continue one over calls, use writer() or pass stream=."
@@ -421,8 +484,15 @@ class Verbs(ABC):
         return n
 
     def _delivery(self, fields: Any, device: Any, finish: Any) -> Delivery:
-        names = None if fields is None else field_names("fields", fields)
-        return Delivery(None, self._device(device), names, finish)
+        return Delivery(None, self._device(device), self._fields(fields), finish)
+
+    def _fields(self, fields: Any) -> tuple[Name, ...] | None:
+        return None if fields is None else field_names("fields", fields)
+
+    def _newest(self, n: int, newest: Any) -> int | None:
+        if newest is not None:
+            check_newest(self._spec, n, newest := checks.whole("newest", newest))
+        return newest
 
     def _fetch_samples(self, delivery: Delivery, ids: np.ndarray) -> Any:
         return self._fetch(Fetch(ids, as_samples=True), delivery)

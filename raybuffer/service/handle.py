@@ -77,11 +77,13 @@ class Handle(Remote):
         name = "" if self.name is None else f"{self.name!r}, "
         return f"Handle({name}capacity {self._spec.capacity:,}, {self._shards} shards)"
 
-    def _draw(self, n: int, view: View, timeout: float | None, delivery: Delivery) -> Any:
+    def _draw(
+        self, n: int, view: View, newest: int | None, timeout: float | None, delivery: Delivery
+    ) -> Any:
         if self._spec.sampler.takes_rows and delivery.device is not None:
             # Or the rows might be taken for a ref that no process can open.
             usable_device(delivery.device)
-        return super()._draw(n, view, timeout, delivery)
+        return super()._draw(n, view, newest, timeout, delivery)
 
     def _device(self, device: Any) -> str | None:
         """The ref may be meant for another process, so a GPU anywhere in the cluster will do."""

@@ -15,11 +15,12 @@ import numpy as np
 from typing_extensions import Self
 
 from raybuffer.core import errors
+from raybuffer.core.memory.storage import Source
 from raybuffer.core.read.scanning import Scanned
 from raybuffer.core.ring.limit import Census
 from raybuffer.core.rows.chunk import Chunk, Packed
 from raybuffer.core.rows.layout import layout_from
-from raybuffer.core.spec import Spec, spec_from_json, spec_to_json
+from raybuffer.core.spec import MAX_VERSION, Spec, spec_from_json, spec_to_json
 from raybuffer.core.stats import ShardStats
 from raybuffer.core.views.selection import Selection
 
@@ -27,6 +28,8 @@ Array = np.ndarray
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 Signed = Annotated[int, msgspec.Meta(gt=-(2**62), lt=2**62)]
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
+Version = Annotated[int, msgspec.Meta(ge=-MAX_VERSION, le=MAX_VERSION)]
+Fields = tuple[str | tuple[str, ...], ...] | None  # those that are wanted, or None for all
 Token = tuple[int, int]  # names a shard's memory
 PromiseKey = tuple[int, int]  # a client, and a number of its choosing
 
@@ -75,25 +78,28 @@ class Samples(Message):
 
     layout: str
     columns: tuple[Array, Array, Array, Array | None, Array | None]
-    sums: tuple[Array, ...]
-    steps: Array | None
-    slots: Array | None
-    spans: Array | None
+    folded: tuple[Array, ...]
+    labels: dict[str, Array]
     rows: tuple[Array, Array, Array] | None
     places: Array | None = None  # where each goes in its batch; None is in order
 
     @classmethod
-    def of(cls, layout: str, chosen: Selection, rows: Packed | None, places: Any = None) -> Self:
+    def of(
+        cls, source: Source, chosen: Selection, places: Any = None, is_mapped: bool = False
+    ) -> Self:
         chances = np.asarray(chosen.probabilities)
-        columns = chosen.ids, chosen.rows, chances, chosen.lasts, chosen.discounts
-        more = chosen.sums, chosen.steps, chosen.slots, chosen.spans
-        return cls(layout, columns, *more, rows, places)
+        columns = chosen.ids, chosen.rows, chances, chosen.lasts, chosen.others
+        rows = None if is_mapped else (source.records, source.refs, source.blobs)
+        return cls(source.layout.text, columns, chosen.folded, chosen.labels, rows, places)
+
+    def source(self) -> Source:
+        assert self.rows is not None
+        return Source(layout_from(self.layout), *self.rows)
 
     def selection(self) -> Selection:
-        ids, rows, chances, lasts, discounts = self.columns
+        ids, rows, chances, lasts, others = self.columns
         chances = chances if chances.ndim else chances.item()
-        more = self.sums, self.steps, self.slots, self.spans
-        return Selection(ids, rows, chances, lasts, discounts, *more)
+        return Selection(ids, rows, chances, lasts, others, self.folded, self.labels)
 
 
 class Drawn(Message):
@@ -202,6 +208,23 @@ class Append(Change):
         return Chunk(layout_from(self.layout), Packed(*self.rows), *labels)
 
 
+class Revise(Change):
+    """Writes the mutable fields of `layout` to the rows with these ids. Gives how many it found."""
+
+    layout: str
+    rows: tuple[Array, Array, Array]
+    ids: Array
+
+    def chunk(self) -> Chunk:
+        flags, lanes = np.zeros(self.ids.size, np.uint8), np.zeros(self.ids.size, np.int32)
+        labels = flags, np.zeros(1, np.int64), lanes
+        return Chunk(layout_from(self.layout), Packed(*self.rows), *labels, ids=self.ids)
+
+
+class SetVersion(Change):
+    version: Version
+
+
 class Prioritize(Change):
     """Several updates, each from one of `starts`. A later one overrides."""
 
@@ -225,6 +248,7 @@ class Tally(Change):
     write_wait_seconds: Seconds = 0.0
     ids: Array | None = None  # some of those sampled, for their age
     loan: tuple[int, Count] | None = None  # a reader, and the samples that it has yet to use
+    expired: Count = 0  # after they had left a queue
 
 
 class Lapse(Change):
@@ -278,6 +302,9 @@ class Draw(Message):
     view: dict[str, Any] | None = None  # its arguments, where they are not the spec's
     mapped: Token | None = None  # the memory that the reader maps
     slots: bool = False
+    fields: Fields = None
+    newest: Count | None = None
+    version: Version | None = None  # the reader's, which a shard that lost its rows must hear again
 
 
 class Find(Message):
@@ -286,7 +313,7 @@ class Find(Message):
     keys: Array | None
     by_slot: bool
     as_samples: bool
-    fields: tuple[str | tuple[str, ...], ...] | None
+    fields: Fields
 
 
 class Scan(Message):
@@ -338,7 +365,7 @@ class Fulfil(Message):
     """What the Ray call that waits for this promise is to go on with."""
 
     key: PromiseKey
-    value: Failure | Ids | Dealt | None
+    value: Failure | Ids | Dealt | int | None
 
 
 # Vigils
@@ -372,7 +399,8 @@ class Snapshot(Vigil):
 
 
 Request = (
-    (Declare | Append | Prioritize | Take | Tally | Claim | Clear | Reset | Restore)
+    (Declare | Append | Revise | Prioritize | SetVersion | Take | Tally | Claim)
+    | (Clear | Reset | Restore)
     | (Ping | GetSpec | Draw | Find | Scan | ListIds | Report | Renew | Want | Enlist)
     | (EndTurn | Unmapped | Fulfil | Watch | TakeTurn | Survey | Snapshot)
 )
@@ -390,6 +418,7 @@ class Reply(Message):
     results: list[Result]
     census: Census = Census()
     row_bytes: int = 0  # of the rows held, on average
+    steps: int = 1  # the rows that a sample may have
     lost_at: float = 0.0  # when the shard last lost rows, in seconds since 1970
     obstacle: str | None = None
 
@@ -402,7 +431,7 @@ def unwrap(result: Any) -> Any:
 
 def needs_cuts(spec: Spec) -> bool:
     """Whether an open stream holds back samples, or takes up room that only a cut gives back."""
-    return spec.view.serves_tails or (spec.sampler.takes_rows and spec.view.span > 1)
+    return spec.view.serves_tails or (spec.sampler.takes_rows and spec.view.needs_neighbours)
 
 
 def spec_text(spec: Spec) -> str:

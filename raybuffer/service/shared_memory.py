@@ -1,7 +1,7 @@
 """A shard's memory as a reader on the same machine sees it.
 
 The shard raises a floor before it overwrites any row. A reader copies first and looks at the floor
-afterwards: rows at or above it cannot have been torn.
+afterwards: rows at or above it cannot have been torn. An update stamps its rows likewise.
 """
 
 import time
@@ -13,10 +13,12 @@ import numpy as np
 from raybuffer.core.memory.pages import FileMap
 from raybuffer.core.memory.regions import carve
 from raybuffer.core.memory.storage import (
+    ARENA_BYTES,
     BEAT,
     FLOOR_ID,
     FLOOR_POSITION,
     HEAD,
+    REVISIONS,
     TAIL,
     TOKEN,
     Source,
@@ -58,6 +60,9 @@ def announce(ring: Ring) -> None:
         # They are read in the other order, so that a torn pair spans too many rows, never too few.
         publish(header, HEAD, ring.state.head)
         publish(header, TAIL, ring.state.tail)
+        if ring.layout.mutable:
+            publish(header, ARENA_BYTES, len(ring.table.storage.blobs))
+            publish(header, REVISIONS, ring.state.revisions)
 
 
 def whereabouts(ring: Ring, table: Any, arena: Any, gpu: str | None) -> Whereabouts | str | None:
@@ -96,7 +101,7 @@ class Mapping:
         arrays = carve(table, where.places)
         assert where.spec.schema is not None
         self.spec, layout = where.spec, layout_of(where.spec.schema)
-        self.header, self._ids = arrays["header"], arrays["ids"]
+        self.header, self._ids, self._stamps = arrays["header"], arrays["ids"], arrays["revised"]
         self._arena = where.arena and where.arena.open("rb")
         if self._arena:
             weakref.finalize(self, self._arena.close)
@@ -124,6 +129,22 @@ class Mapping:
         """The least id whose row is still whole."""
         floor = observe(self.header, FLOOR_ID)
         return floor if self.header.item(TOKEN) == self.token[0] else EVERYTHING
+
+    def revisions(self) -> int:
+        """How many updates are committed. Their values can then be copied. -1 if they cannot."""
+        revisions, arena_bytes = observe(self.header, REVISIONS), observe(self.header, ARENA_BYTES)
+        self.cover(arena_bytes)
+        return revisions if arena_bytes <= len(self.source.blobs) else -1
+
+    def is_revised(self, selection: Selection, revisions: int) -> bool:
+        """Whether a later update than that has begun on any row that the samples read."""
+        observe(self.header, REVISIONS)  # for its fence
+        named = selection.rows, selection.lasts, selection.others
+        return any(
+            self._stamps[rows[rows >= 0]].max(initial=0) > revisions
+            for rows in named
+            if rows is not None
+        )
 
     def is_abandoned(self) -> bool:
         is_silent = abs(time.monotonic_ns() - self.header.item(BEAT)) > _STALE_NANOSECONDS

@@ -24,6 +24,9 @@ class ThroughGpu(Resolved):
     def store(self, rows, *args, **kwargs):
         return super().__getattr__("store")(on_gpu(rows), *args, **kwargs)
 
+    def update(self, ids, values):
+        return super().__getattr__("update")(on_gpu(ids), on_gpu(values))
+
     def epoch_batches(self, *args, **kwargs):
         return [_as_asked(batch, kwargs) for batch in super().epoch_batches(*args, **kwargs)]
 

@@ -24,8 +24,8 @@ class Above(View):
     def eligibility(self, stored, takes_rows):
         return ByValue(stored, self.least)
 
-    def companions(self):
-        return {"first_rows": lambda selection: selection.ids}
+    def arrange(self, stored, eligibility, selection, rng):
+        return selection.labelled(first_rows=selection.ids)
 
 
 class ByValue(Eligibility):

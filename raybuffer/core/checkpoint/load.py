@@ -53,6 +53,7 @@ def load_ring(
         ring = open_ring(spec, memory, shard, shards)
     except (StorageFull, ConfigError) as error:
         raise CheckpointError(f"{file} cannot be opened at its capacity. {error}") from error
+    ring.set_version(max(saved.counters.version for saved in manifest.shards))
     if len(manifest.shards) == shards:
         _load_shard(manifest, ring)
     else:
@@ -111,7 +112,7 @@ def _reshard(manifest: Manifest, ring: Ring) -> None:
 
 def _carry_counters(manifest: Manifest, ring: Ring) -> None:
     state, spec, saved = ring.state, ring.spec, manifest.spec
-    names = ["stored", "sampled", "stale_updates", "rejected_writes"]
+    names = ["stored", "sampled", "stale_updates", "rejected_writes", "expired"]
     if (spec.view, spec.limit) == (saved.view, saved.limit):
         names += ["made", "drawn"]
     elif ratio := spec.limit.samples_per_insert:  # the old balance means nothing: start level

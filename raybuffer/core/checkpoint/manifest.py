@@ -13,11 +13,12 @@ import pydantic
 
 from raybuffer.core import checks
 from raybuffer.core.errors import CheckpointError, Error
+from raybuffer.core.memory.table import NO_VERSION
 from raybuffer.core.ring.ids import MAX_SHARDS
-from raybuffer.core.spec import Spec, spec_from_json
+from raybuffer.core.spec import MAX_VERSION, Spec, spec_from_json
 
 FORMAT = "raybuffer-checkpoint"
-VERSION = 2
+VERSION = 3
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 64 << 20
 DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")
@@ -48,13 +49,19 @@ class Counters(_Strict):
     drawn: Signed
     stale_updates: Count
     rejected_writes: Count
+    version: Annotated[int, pydantic.Field(ge=NO_VERSION, le=MAX_VERSION)] = NO_VERSION
+    expired: Count = 0
 
 
 class Shard(_Strict):
-    """`segments` hold the rows, of which the last `index.rows` are alive."""
+    """`segments` hold the rows, of which the last `index.rows` are alive.
+
+    If there are mutable fields, each segment has a file in `mutable` with its living rows' values.
+    """
 
     index: File
     segments: list[File]
+    mutable: list[File] = []
     counters: Counters
     generator: Annotated[int, pydantic.Field(ge=0, lt=2**64)]
 
@@ -87,7 +94,8 @@ class Manifest:
 
     @property
     def bytes(self) -> int:
-        return sum(file.bytes for shard in self.shards for file in (shard.index, *shard.segments))
+        files = ((each.index, *each.segments, *each.mutable) for each in self.shards)
+        return sum(file.bytes for own in files for file in own)
 
 
 def manifest_bytes(body: dict[str, Any]) -> bytes:

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from raybuffer.core.checkpoint.manifest import Manifest
 from raybuffer.core.field import nest
-from raybuffer.core.rows.chunk import Chunk, Packed, aligned, compact
+from raybuffer.core.rows.chunk import CUT, Chunk, Packed, aligned, compact, mark_firsts
 from raybuffer.core.rows.compression import EXPANDER, damaged
 from raybuffer.core.rows.copying import IN_ORDER, gather_parts
 from raybuffer.core.rows.encoding import encode
@@ -15,10 +16,31 @@ from raybuffer.core.rows.layout import Column, layout_of, parts_table
 _PIECE_BYTES = 1 << 24
 
 
-def migrated(chunk: Chunk, version: int) -> Iterator[Chunk]:
+def migrated(chunks: Iterator[Chunk], saved: Manifest, shard: int, rows: int) -> Iterator[Chunk]:
+    """`chunks` have the newest `rows` of a saved shard."""
+    # Over several shards, rows that need no neighbours were cut from them, episode or not.
+    if saved.version < 3 and (len(saved.shards) == 1 or saved.spec.view.needs_neighbours):
+        chunks = _with_firsts(chunks, has_all=saved.shards[shard].counters.stored <= rows)
+    if saved.version < 2:
+        chunks = (piece for chunk in chunks for piece in _with_last_axes(chunk))
+    return chunks
+
+
+def _with_firsts(chunks: Iterator[Chunk], has_all: bool) -> Iterator[Chunk]:
+    """Format 2 did not mark an episode's first row. A stream's oldest is one if none has gone."""
+    newest: dict[int, int] = {}
+    for chunk in chunks:
+        keys, chunk.flags = chunk.keys.tolist(), chunk.flags.copy()
+        last_flags = np.array([newest.get(key, CUT * has_all) for key in keys], np.uint8)
+        mark_firsts(chunk.flags, chunk.lanes, last_flags)
+        newest.update(zip(keys, last_flags.tolist(), strict=True))
+        yield chunk
+
+
+def _with_last_axes(chunk: Chunk) -> Iterator[Chunk]:
     """Format 1 cut every stack along its first axis, even one that is stacked on its last."""
     columns = [column for column in chunk.layout.outside if column.run]
-    if version > 1 or not columns:
+    if not columns:
         yield chunk
         return
     rows = max(_PIECE_BYTES // sum(column.nbytes for column in columns), 1)

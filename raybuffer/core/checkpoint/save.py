@@ -29,26 +29,34 @@ from raybuffer.core.checkpoint.manifest import (
     read_file,
 )
 from raybuffer.core.errors import CheckpointError
+from raybuffer.core.memory.table import Table
 from raybuffer.core.ring.ring import Ring
 from raybuffer.core.spec import Spec, spec_to_json
 
 SEGMENT_BYTES = 8 << 20
-_OWN_FILE = re.compile(rf"\d+-(index|rows-\d+)\.safetensors|{re.escape(MANIFEST)}")
+_OWN_FILE = re.compile(rf"\d+-(index|(rows|mutable)-\d+)\.safetensors|{re.escape(MANIFEST)}")
 
 
 class Segment(NamedTuple):
-    """A file of consecutive rows. Rows never change, so a later checkpoint can share it."""
+    """A file of consecutive rows. It has no mutable values, so later checkpoints can share it."""
 
     start: int  # the position of its first row
     path: Path
     file: File
 
 
+class _Pending(NamedTuple):
+    position: int  # of its first row
+    rows: slice  # among the snapshot's
+    is_linked: bool  # so that only its mutable values are left to write
+
+
 class Snapshot:
     """One ring's rows as they were at one instant, written out while the ring goes on changing.
 
-    Only the flags and priorities are copied at once. The rows follow a segment at a time, oldest
-    first, and a write that would overwrite unsaved rows saves those first.
+    Only the flags, the priorities and the references to mutable values are copied at once. The
+    rows follow a segment at a time, oldest first, and a write that would overwrite unsaved rows
+    saves those first. An update leaves the old values where they are until then.
     """
 
     def __init__(self, ring: Ring, folder: Path, earlier: Sequence[Segment] = ()) -> None:
@@ -57,7 +65,8 @@ class Snapshot:
         self._generator = int(ring.rng[0])
         self._slots = ring.held()
         self._index = {"flags": np.empty(0, np.uint8)}
-        self._pending: deque[tuple[int, int, int]] = deque()  # position, and range within `_slots`
+        self._pending: deque[_Pending] = deque()
+        self._mutable: dict[int, File] = {}  # by position
         self._failure: OSError | None = None
         self.segments: list[Segment] = []
         if not len(self._slots):
@@ -66,12 +75,17 @@ class Snapshot:
         self._index["flags"] = ring.flags_of(self._slots)
         if ring.spec.sampler.uses_priorities:
             self._index["priorities"] = table.priorities[self._slots]
+        if table.mutables:
+            references = table.storage.layout.mutable_references
+            self._mutable_refs = table.storage.refs[self._slots[:, None], references]
+            table.mutables.keep()
         rows = max(SEGMENT_BYTES * ring.size // ring.nbytes, 1)
         linked = 0 if ring.spec.sampler.takes_rows else self._link(earlier, rows)
         starts = np.arange(linked, len(self._slots), rows)
         positions = table.positions_of(self._slots[starts]).tolist()
         self._pending.extend(
-            (p, s, s + rows) for p, s in zip(positions, starts.tolist(), strict=True)
+            _Pending(position, slice(start, start + rows), is_linked=False)
+            for position, start in zip(positions, starts.tolist(), strict=True)
         )
         table.before_overwrite = self.save_before
 
@@ -95,6 +109,8 @@ class Snapshot:
             except OSError:
                 break
             self.segments.append(segment._replace(path=path))
+            if self._ring.table.mutables:
+                self._pending.append(_Pending(reached, slice(reached - tail, stop - tail), True))
             reached = stop
         return reached - tail
 
@@ -102,28 +118,34 @@ class Snapshot:
         """Copies the next segment's rows. The job that writes them may run in any thread."""
         if not self._pending or self._failure:
             return None
-        position, start, stop = self._pending.popleft()
-        table, slots = self._ring.table, self._slots[start:stop]
-        records, refs, blobs = table.storage.pack(slots)
-        arrays = {"records": records, "refs": refs, "blobs": blobs}
-        arrays |= {"ids": table.ids[slots], "streams": table.streams[slots]}
+        position, span, is_linked = self._pending.popleft()
+        table, slots = self._ring.table, self._slots[span]
+        rows = None if is_linked else _immutable_arrays(table, slots)
+        values = table.storage.host_blobs(self._mutable_refs[span]) if table.mutables else None
 
         def write() -> None:
             try:
-                file = self._write(f"rows-{position}", arrays, len(slots))
-                self.segments.append(Segment(position, self._folder / file.name, file))
+                if rows is not None:
+                    file = self._write(f"rows-{position}", rows, len(slots))
+                    self.segments.append(Segment(position, self._folder / file.name, file))
+                if values is not None:
+                    arrays = {"refs": values[0], "blobs": values[1]}
+                    self._mutable[position] = self._write(f"mutable-{position}", arrays, len(slots))
             except OSError as error:  # it is the checkpoint that fails, never a user's write
                 self._failure = error
 
         return write
 
     def save_before(self, position: float) -> None:
-        while self._pending and self._pending[0][0] < position and (job := self.next_job()):
+        while self._pending and self._pending[0].position < position and (job := self.next_job()):
             job()
 
     def release(self) -> None:
         if len(self._slots):
-            self._ring.table.before_overwrite = None
+            table = self._ring.table
+            table.before_overwrite = None
+            if table.mutables:
+                table.mutables.let_go()
 
     def finish(self) -> dict[str, Any]:
         """The shard's entry for the manifest, once every job has run. Safe in any thread."""
@@ -133,12 +155,16 @@ class Snapshot:
             self.segments.sort(key=lambda segment: segment.start)
             index = self._write("index", self._index, len(self._slots))
             files = [segment.file for segment in self.segments]
-            for file in (index, *files):
+            mutable = [file for _, file in sorted(self._mutable.items())]
+            for file in (index, *files, *mutable):
                 _sync(self._folder / file.name)
-        shard = Shard(
-            index=index, segments=files, counters=self._counters, generator=self._generator
-        )
-        return shard.model_dump()
+        return Shard(
+            index=index,
+            segments=files,
+            mutable=mutable,
+            counters=self._counters,
+            generator=self._generator,
+        ).model_dump()
 
     def _write(self, stem: str, arrays: dict[str, np.ndarray], rows: int) -> File:
         name, content = f"{self._ring.shard}-{stem}.safetensors", safetensors.numpy.save(arrays)
@@ -147,6 +173,14 @@ class Snapshot:
         path.write_bytes(content)
         digest = hashlib.sha256(content).hexdigest()
         return File(name=name, bytes=len(content), sha256=digest, rows=rows)
+
+
+def _immutable_arrays(table: Table, slots: np.ndarray) -> dict[str, np.ndarray]:
+    storage, refs = table.storage, table.storage.refs[slots]
+    refs[:, storage.layout.mutable_references] = 0
+    refs, blobs = storage.host_blobs(refs)
+    arrays = {"records": storage.host_records(slots), "refs": refs, "blobs": blobs}
+    return arrays | {"ids": table.ids[slots], "streams": table.streams[slots]}
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,17 @@ from raybuffer.core.checkpoint.manifest import MANIFEST, File, Manifest, read_fi
 from raybuffer.core.checkpoint.migrating import migrated
 from raybuffer.core.errors import CheckpointError
 from raybuffer.core.ring.ids import SHARD_SHIFT
-from raybuffer.core.rows.chunk import Chunk, Packed
+from raybuffer.core.rows.chunk import Chunk, Packed, aligned
 from raybuffer.core.rows.layout import Layout
 from raybuffer.core.rows.soundness import refs_fit
 
 
 def read_chunks(manifest: Manifest, shard: int, layout: Layout, newest: int) -> Iterator[Chunk]:
     """The `newest` rows of one saved shard, oldest first."""
+    return migrated(_saved_chunks(manifest, shard, layout, newest), manifest, shard, newest)
+
+
+def _saved_chunks(manifest: Manifest, shard: int, layout: Layout, newest: int) -> Iterator[Chunk]:
     saved, rows = manifest.shards[shard], manifest.shards[shard].rows
     shapes: dict[str, Any] = {"flags": (np.uint8, (rows,))}
     index = _arrays(manifest, saved.index, shapes, {"priorities": (np.float64, (rows,))})
@@ -28,8 +33,10 @@ def read_chunks(manifest: Manifest, shard: int, layout: Layout, newest: int) -> 
     stop = rows - sum(file.rows for file in saved.segments)  # rows before 0 were already evicted
     if stop > 0:
         raise _damaged(manifest.path / MANIFEST, f"shard {shard} lacks {stop:,} of its rows")
+    if len(saved.mutable) != len(saved.segments) * bool(layout.mutable):
+        raise _damaged(manifest.path / MANIFEST, f"shard {shard}'s mutable files do not fit it")
     least_id = shard << SHARD_SHIFT
-    for file in saved.segments:
+    for file, values in zip_longest(saved.segments, saved.mutable):
         start, stop = stop, stop + file.rows
         first = max(start, rows - newest)
         if first >= stop:
@@ -50,13 +57,25 @@ def read_chunks(manifest: Manifest, shard: int, layout: Layout, newest: int) -> 
         if not is_rising or ids[-1] >= saved.counters.next_id or ids[-1] >> SHARD_SHIFT != shard:
             raise _damaged(path, "its ids are out of order")
         least_id = ids[-1] + 1
+        if values is not None:
+            shapes = {"refs": (np.int64, (stop - max(start, 0), len(layout.mutable_references), 2))}
+            own = _arrays(manifest, values, shapes | {"blobs": (np.uint8, None)}, {})
+            refs, blobs = _joined(layout, refs, blobs, own["refs"][-len(refs) :], own["blobs"])
         if not refs_fit(layout, refs, len(blobs)):
             raise _damaged(path, "a reference does not fit its field")
         keys, lanes = np.unique(streams, return_inverse=True)
         given = None if priorities is None else priorities[first:stop]
         packed, flags = Packed(records, refs, blobs), index["flags"][first:stop]
-        chunk = Chunk(layout, packed, flags, keys, lanes.astype(np.int32), given, ids=ids)
-        yield from migrated(chunk, manifest.version)
+        yield Chunk(layout, packed, flags, keys, lanes.astype(np.int32), given, ids=ids)
+
+
+def _joined(
+    layout: Layout, refs: np.ndarray, blobs: np.ndarray, mutable: np.ndarray, values: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """A segment's references and blobs, with those of its mutable values."""
+    refs, start = refs.copy(), aligned(len(blobs))
+    refs[:, layout.mutable_references] = mutable + np.array([start, 0]) * (mutable[..., 1:] > 0)
+    return refs, np.concatenate([np.pad(blobs, (0, start - len(blobs))), values])
 
 
 def _arrays(

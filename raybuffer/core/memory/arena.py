@@ -7,6 +7,7 @@ from raybuffer.core.rows.chunk import end_to_end
 
 BLOCK = 1 << 15
 _MOST_RUNS = 4  # that one write is cut into
+_FOR_EVER = np.iinfo(np.int64).max
 
 
 class Arena:
@@ -67,6 +68,17 @@ class Arena:
     def pin(self, refs: np.ndarray, positions: np.ndarray) -> None:
         _pin(self._last_user, refs, positions)
 
+    def gaps_for(self, count: int, size: int, tail: int) -> np.ndarray:
+        """Offsets and sizes of free blocks that hold so many values. The last may pass the end."""
+        return _gaps_for(self._last_user, count, size, tail) * BLOCK
+
+    def keep_for_ever(self, spans: np.ndarray) -> None:
+        """Takes the blocks under these offsets and sizes out of use, until a rebuild."""
+        self._cover(self.size_for(int(spans.sum(axis=1).max(initial=0))))
+        self.pin(spans[None], np.array([_FOR_EVER]))
+        if (self._last_user[self._cursor // BLOCK :][:1] == _FOR_EVER).any():
+            self._cursor = 0
+
     def rebuild(self, refs: np.ndarray, positions: np.ndarray) -> None:
         self._free_all()
         self._cover(int(refs.sum(axis=2, where=refs[..., 1:] > 0).max(initial=0)))
@@ -75,7 +87,7 @@ class Arena:
     def _free_all(self) -> None:
         self._last_user[:], self._cursor = -1, 0
         if self._wall:
-            self._last_user[self._wall // BLOCK - 1] = np.iinfo(np.int64).max
+            self._last_user[self._wall // BLOCK - 1] = _FOR_EVER
 
     def _cover(self, nbytes: int) -> None:
         if nbytes > self.nbytes:
@@ -92,6 +104,22 @@ def _first_fit(last_user: np.ndarray, blocks: int, tail: int) -> int:
         elif block + 1 - start >= blocks:
             break
     return start
+
+
+@kernel
+def _gaps_for(last_user: np.ndarray, count: int, size: int, tail: int) -> np.ndarray:
+    start, lacking = 0, count
+    gaps = []
+    for block in range(len(last_user)):
+        if last_user[block] >= tail:
+            fitting = (block - start) * BLOCK // size
+            if fitting:
+                gaps.append((start, -(-fitting * size // BLOCK)))
+            start, lacking = block + 1, lacking - fitting
+        elif (block + 1 - start) * BLOCK >= lacking * size:
+            break
+    gaps.append((start, -(-lacking * size // BLOCK)))
+    return np.array(gaps)
 
 
 @kernel

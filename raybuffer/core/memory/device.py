@@ -1,5 +1,6 @@
 """Rows in torch tensors, on a GPU. Their bookkeeping and references stay on the host."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -40,7 +41,7 @@ class DeviceSource(Source):
         return cls(source.layout, records, source.refs, DeviceBlobs(blobs))
 
     def _typed(self, column: Column) -> torch.Tensor:
-        flat = self.records[:, column.start : column.start + column.nbytes]
+        flat = self.records[:, column.in_record]
         dtype = torch_dtype(column.dtype)
         if not column.nbytes:
             return flat.new_empty((len(flat), *column.shape), dtype=dtype)
@@ -159,6 +160,22 @@ class DeviceStorage(DeviceSource, Storage):
         joined = staging(total, self.device).zero_()
         copy_blobs(source, offsets, sizes, joined.numpy(), starts)
         return joined, starts
+
+    def ready_cells(
+        self, source: Any, offsets: Array, sizes: Array, cells: Array
+    ) -> Callable[[], None]:
+        writes = []
+        for side in (cells < self.wall, cells >= self.wall):
+            if side.any():
+                joined = self.ready_blobs(source, offsets[side], sizes[side])[0]
+                values = joined.to(self.device, non_blocking=True)
+                writes.append(self.blobs.scattering(values, sizes[side], cells[side]))
+
+        def write() -> None:
+            for each in writes:
+                each(self.blobs)  # which may have grown since
+
+        return write
 
     def write_blobs(self, source: Any, offsets: Array, sizes: Array, starts: Array) -> None:
         """One copy for each run of blobs that stay end to end."""

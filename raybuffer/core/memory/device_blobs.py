@@ -1,6 +1,7 @@
 """Reading many blobs from a device's memory, in a number of calls that does not grow with them."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -37,10 +38,30 @@ class DeviceBlobs:
 
     def runs(self, offsets: np.ndarray, counts: np.ndarray, size: int) -> torch.Tensor:
         """uint8[sum of counts, size]: from each offset, that many pieces which lie end to end."""
+        return self.at(self._index(offsets, counts, size), size, offsets)
+
+    def scattering(
+        self, joined: torch.Tensor, sizes: np.ndarray, offsets: np.ndarray
+    ) -> Callable[["DeviceBlobs"], None]:
+        """A function that undoes `joined`, on one side of the wall, and that takes no memory."""
+        is_beyond, room = offsets[0] >= self.wall, aligned(sizes)
+        offsets = offsets - self.wall * is_beyond
+        size = int(np.gcd.reduce(np.concatenate([room, offsets])))
+        index = self._index(offsets // size, room // size, 1)
+        pieces = joined.view(torch.int64).view(-1, size // 8)
+
+        def write(blobs: DeviceBlobs) -> None:
+            memory = blobs.overflow if is_beyond else blobs.base
+            places = memory[: len(memory) // size * size].view(torch.int64).view(-1, size // 8)
+            places.index_copy_(0, index, pieces)
+
+        return write
+
+    def _index(self, offsets: np.ndarray, counts: np.ndarray, size: int) -> torch.Tensor:
         total, before = int(counts.sum()), np.cumsum(counts) - counts
         shifts, repeats = uploaded([offsets - before * size, counts], self.device)
         index = shifts.repeat_interleave(repeats, output_size=total)
-        return self.at(index + torch.arange(total, device=self.device) * size, size, offsets)
+        return index + torch.arange(total, device=self.device) * size
 
     def joined(self, offsets: np.ndarray, sizes: np.ndarray) -> torch.Tensor:
         """These blobs as `end_to_end` lays them."""

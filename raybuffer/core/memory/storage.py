@@ -1,27 +1,29 @@
 """Where a ring's bytes are: a table of slots, and an arena for the parts that are not inline."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from raybuffer.core.memory.machine import room_for_rows
 from raybuffer.core.memory.regions import Memory, carve, lay_out
-from raybuffer.core.rows.chunk import NO_BYTES, TERMINATED, Packed, compact
+from raybuffer.core.rows.chunk import NO_BYTES, TERMINATED, UNFILLED, Packed, compact
 from raybuffer.core.rows.compression import EXPANDER, damaged
 from raybuffer.core.rows.copying import IN_ORDER, copy_blobs, gather_parts, transpose_each
 from raybuffer.core.rows.layout import Column, Layout, inline_view, parts_table
 from raybuffer.core.spec import Spec, device_of
 
 # The header's words. A floor is published before any row below it is overwritten.
-TOKEN, FLOOR_ID, FLOOR_POSITION, HEAD, TAIL, BEAT = range(6)
+TOKEN, FLOOR_ID, FLOOR_POSITION, HEAD, TAIL, BEAT, REVISIONS, ARENA_BYTES = range(8)
 
 
 def table_places(spec: Spec, layout: Layout, slots: int) -> tuple[dict[str, Any], int]:
     """The arrays that define a ring's rows. Everything else about them can be worked out again."""
     weighted, queued = spec.sampler.uses_priorities, spec.sampler.takes_rows
+    changing = slots * bool(layout.mutable)
     return lay_out(
         [
-            ("header", (6,), np.int64),
+            ("header", (8,), np.int64),
             ("records", (0 if device_of(spec.storage) else slots, layout.row_bytes), np.uint8),
             ("refs", (slots, layout.references, 2), np.int64),
             ("ids", (slots,), np.int64),
@@ -30,6 +32,8 @@ def table_places(spec: Spec, layout: Layout, slots: int) -> tuple[dict[str, Any]
             ("priorities", (-(-slots // 8) * 8 * weighted,), np.float64),
             ("taken", (slots * queued,), np.int64),  # by which read of the queue, or 0
             ("spent", (slots * bool(layout.outside),), np.int64),  # arena bytes of earlier rows
+            ("revised", (changing,), np.int64),  # by which update, or 0
+            ("former", (changing, len(layout.mutable_references), 2), np.int64),  # before it
         ]
     )
 
@@ -55,6 +59,10 @@ class Source:
         if column.run:
             transpose_each(out, column.parts, column.pixels, column.run)
         return np.ndarray((*rows.shape, *column.shape), column.dtype, out)
+
+    def unfilled(self, rows: np.ndarray) -> np.ndarray:
+        """bool[rows, mutable fields]."""
+        return self.refs[rows[:, None], self.layout.mutable_parts, 0] == UNFILLED
 
     def host_records(self, rows: np.ndarray) -> np.ndarray:
         return self.records.take(rows, axis=0)
@@ -83,6 +91,7 @@ class Storage(Source):
         places, nbytes = table_places(spec, layout, slots)
         self.slots, self.table = slots, memory("table", nbytes, 0)
         self.arrays = carve(self.table.array, places)
+        self.ids, self.flags = self.arrays["ids"], self.arrays["flags"]
         self.arena = None
         if layout.outside and not device_of(spec.storage):
             unshared = 2 * slots * sum(column.nbytes for column in layout.outside)
@@ -95,7 +104,7 @@ class Storage(Source):
         self._views = layout.views(self.records)
 
     def terminated(self, rows: np.ndarray) -> np.ndarray:
-        return self.arrays["flags"].take(rows) & TERMINATED > 0
+        return self.flags.take(rows) & TERMINATED > 0
 
     def write_records(self, slot: int, records: Any, start: int, stop: int) -> None:
         """Copies records[start:stop], packed or as a list of columns, to the slots from `slot`."""
@@ -124,6 +133,12 @@ class Storage(Source):
         if len(starts) and self.arena is not None:
             self.arena.will_write(int(starts[0]), int(starts[-1] + sizes[-1]))
         copy_blobs(source, offsets, sizes, self.blobs, starts)
+
+    def ready_cells(
+        self, source: Any, offsets: np.ndarray, sizes: np.ndarray, cells: np.ndarray
+    ) -> Callable[[], None]:
+        """As `ready_blobs`, for places that are scattered. Gives the function that writes them."""
+        return lambda: copy_blobs(source, offsets, sizes, self.blobs, cells)
 
     def erase(self) -> None:
         for region in (self.table, self.arena):

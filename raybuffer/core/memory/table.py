@@ -1,13 +1,15 @@
 """A ring's rows as they lie in storage: writing them, finding them and copying them out."""
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from raybuffer.core.memory.arena import Arena
+from raybuffer.core.memory.mutables import Mutables
 from raybuffer.core.memory.storage import FLOOR_ID, FLOOR_POSITION, Storage
 from raybuffer.core.native import kernel, publish
 from raybuffer.core.rows.chunk import CUT, Blobs, Chunk, aligned, distinct_blobs
@@ -15,13 +17,15 @@ from raybuffer.core.rows.copying import same_bytes
 
 Array = np.ndarray
 
+NO_VERSION = -(2**62)
+
 
 @dataclass(slots=True)
 class State:
     """The counts that, with the storage, define a ring.
 
     Positions count up for ever. The row at a position lies in slot `position % slots`, is alive
-    while `tail <= position < head`, and is never edited.
+    while `tail <= position < head`, and its record is never edited.
     """
 
     next_id: int
@@ -35,15 +39,19 @@ class State:
     stale_updates: int = 0
     rejected_writes: int = 0
     takes: int = 0  # reads of a queue
-    spent: int = 0  # bytes ever put in the arena
+    spent: int = 0  # bytes of immutable parts ever put in the arena
+    revisions: int = 0  # updates of mutable fields
+    version: int = NO_VERSION  # the policy's
+    expired: int = 0
 
 
 class Arrivals(NamedTuple):
-    """A chunk's blobs, and for each its offset in the arena if it is already there, or -1."""
+    """A chunk's immutable blobs, and each one's offset in the arena if it is there, or -1."""
 
     blobs: Blobs
     homes: Array
-    costs: Array  # the new bytes that each row brings
+    costs: Array  # the new bytes that each row brings in those
+    nbytes: int  # that the chunk brings, with its mutable values
 
 
 class Table:
@@ -55,6 +63,7 @@ class Table:
         self.spent = storage.arrays["spent"]
         self.slots = len(self.ids)
         self.arena = Arena(storage.wall)
+        self.mutables = Mutables(storage, self.arena, state) if storage.layout.mutable else None
         # Told the position below which rows are about to be overwritten.
         self.before_overwrite: Callable[[int], None] | None = None
 
@@ -77,9 +86,10 @@ class Table:
         return offset if self.ids.item(state.tail % self.slots) == state.tail + offset else None
 
     def ids_of(self, slots: Array) -> Array:
+        """Padding, a slot of -1, has the id -1."""
         offset = self.id_offset()
         if offset is None:
-            return self.ids[slots]
+            return np.where(slots < 0, -1, self.ids[slots])
         ids = np.empty(len(slots), np.int64)  # worked out, which spares a cache miss for each
         _count_ids(slots, self.state.tail, self.slots, offset, ids)
         return ids
@@ -94,7 +104,8 @@ class Table:
         """The arena bytes that the rows from `tail` on brought."""
         if not len(self.spent) or tail >= self.state.head:
             return 0
-        return self.state.spent - self.spent.item(tail % self.slots)
+        parts = self.state.spent - self.spent.item(tail % self.slots)
+        return parts + (self.mutables.nbytes(tail) if self.mutables else 0)
 
     def tail_within(self, tail: int, row_bytes: int, budget: int) -> int:
         """The first position from `tail` on whose rows together take no more than the budget."""
@@ -103,7 +114,10 @@ class Table:
         def fits(position: int) -> bool:
             return (head - position) * row_bytes + self.arena_bytes(position) <= budget
 
-        return tail + bisect.bisect_left(range(tail, head), True, key=fits)
+        most = 1  # it is near, and counting mutable values takes time in proportion to how far
+        while tail + most < head and not fits(tail + most):
+            most *= 4
+        return tail + bisect.bisect_left(range(tail, min(tail + most, head)), True, key=fits)
 
     def refs_at(self, positions: Array) -> Array:
         """The references of these rows, and zeros for a position of -1."""
@@ -115,7 +129,11 @@ class Table:
         """Compares a chunk's parts with those of the rows that its streams wrote last."""
         if not chunk.layout.outside:
             return None
-        blobs = distinct_blobs(chunk.rows.refs)
+        immutable, changing = chunk.rows.refs, 0
+        if self.mutables:
+            immutable, parts = immutable.copy(), chunk.layout.mutable_parts
+            changing, immutable[:, parts] = int(aligned(immutable[:, parts, 1]).sum()), 0
+        blobs = distinct_blobs(immutable)
         homes = np.full(len(blobs.sizes), -1)
         if chunk.layout.shares_parts and last.max(initial=-1) >= 0:
             held, refs, twins = self.refs_at(last), chunk.rows.refs, chunk.layout.twins
@@ -127,7 +145,7 @@ class Table:
             _share_homes(refs, chunk.lanes, blobs.offsets, held, twins, repeats, homes)
         rows = blobs.first // chunk.layout.references
         costs = np.bincount(rows, aligned(blobs.sizes) * (homes < 0), len(chunk))
-        return Arrivals(blobs, homes, costs.astype(np.int64))
+        return Arrivals(blobs, homes, costs.astype(np.int64), int(costs.sum()) + changing)
 
     def write(self, chunk: Chunk, last: Array, arrivals: Arrivals | None, tail: int) -> Array:
         """Writes rows at the head, over any before `tail`. Gives their predecessors' positions.
@@ -144,10 +162,37 @@ class Table:
         if arrivals is None:
             self.raise_floor(tail)
         else:
-            self._write_parts(chunk, arrivals, tail)
+            with self._tidying_up():
+                self._write_parts(chunk, arrivals, tail)
         first = self.write_records(chunk.rows.records, rows)
         _label(self.ids, self.streams, self.flags, first, ids, chunk.keys, chunk.lanes, chunk.flags)
         return predecessors(chunk.lanes, chunk.flags, last, head, tail)
+
+    def revise(self, slots: Array, chunk: Chunk, chosen: Array, is_shared: bool) -> None:
+        """Gives rows the values of the chunk's `chosen` rows, or raises and changes none."""
+        assert self.mutables is not None
+        self.raise_floor(self.state.tail)
+        with self._tidying_up():
+            refs, blobs = chunk.rows.refs[chosen], chunk.rows.blobs
+            self.mutables.revise(slots, chunk.layout, refs, blobs, is_shared)
+
+    def rebuild_arena(self) -> None:
+        if self.mutables and self.before_overwrite is not None:
+            self.before_overwrite(self.state.head)  # the cells that it needs will be forgotten
+        positions = np.arange(self.state.tail, self.state.head)
+        self.arena.rebuild(self.storage.refs[self.live_slots()], positions)
+        if self.mutables:
+            self.mutables.rebuild()
+
+    @contextmanager
+    def _tidying_up(self) -> Iterator[None]:
+        """A write that fails may have taken cells, and freed those of rows that now stay."""
+        try:
+            yield
+        except BaseException:
+            if self.mutables:
+                self.rebuild_arena()
+            raise
 
     def write_records(self, records: Any, rows: int) -> int:
         """Copies them to the head, around the end of the table if need be. Gives the first slot."""
@@ -159,9 +204,12 @@ class Table:
         return first
 
     def _write_parts(self, chunk: Chunk, arrivals: Arrivals, tail: int) -> None:
-        blobs, homes, costs = arrivals
+        blobs, homes, costs, _ = arrivals
         state, new = self.state, homes < 0
         positions = np.arange(state.head, state.head + len(chunk))
+        if mutables := self.mutables:
+            mutables.release(tail)
+            cells, write_cells = mutables.place(chunk.rows.refs, chunk.rows.blobs, chunk.layout)
         if not new.all():  # their owners may be evicted by this very write
             kept = np.stack([homes[~new], blobs.sizes[~new]], axis=1)
             self.arena.pin(kept[None], positions[:1])
@@ -174,6 +222,9 @@ class Table:
         homes[new] = starts
         self.storage.write_blobs(source, offsets, sizes, starts)
         refs, slots = blobs.moved(chunk.rows.refs, homes), positions % self.slots
+        if mutables:
+            write_cells()
+            refs[:, chunk.layout.mutable_parts] = cells
         self.arena.pin(refs, positions)
         self.storage.refs[slots] = refs
         self.spent[slots] = state.spent + np.cumsum(costs) - costs
@@ -196,6 +247,13 @@ class Table:
         packed, ids = self.storage.pack(slots), self.ids[slots]
         layout = self.storage.layout
         return Chunk(layout, packed, flags, keys, lanes.astype(np.int32), priorities, ids=ids)
+
+
+def last_of_each(slots: Array) -> tuple[Array, Array]:
+    """The distinct slots other than -1, and where each of them comes last."""
+    distinct, from_end = np.unique(slots[::-1], return_index=True)
+    is_found = distinct >= 0
+    return distinct[is_found], len(slots) - 1 - from_end[is_found]
 
 
 @kernel
@@ -228,8 +286,8 @@ def predecessors(lanes: Array, flags: Array, last: Array, head: int, tail: int) 
 @kernel
 def _count_ids(slots: Array, tail: int, size: int, offset: int, ids: Array) -> None:
     first = tail % size
-    for index in range(len(slots)):
-        ids[index] = tail + offset + slots[index] - first + (size if slots[index] < first else 0)
+    for index, slot in enumerate(slots):
+        ids[index] = -1 if slot < 0 else tail + offset + slot - first + (slot < first) * size
 
 
 @kernel

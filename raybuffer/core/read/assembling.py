@@ -1,7 +1,7 @@
 """Copying selected samples into a Batch, from one source or several."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from raybuffer.core.rows.copying import IN_ORDER, gather_inline, gather_parts, t
 from raybuffer.core.rows.layout import Column, Layout, parts_table
 from raybuffer.core.spec import View
 from raybuffer.core.tensors import as_tensor
+from raybuffer.core.views.folding import folded
 
 _from_numpy = torch.from_numpy
 
@@ -25,12 +26,19 @@ _from_numpy = torch.from_numpy
 class Assembler:
     """Makes batches of one size and form. What does not change between them is worked out once."""
 
-    def __init__(self, layout: Layout, view: View, n: int, fields: tuple[Name, ...] | None) -> None:
-        self._view, self._n, self._companions = view, n, view.companions().items()
-        self._shape = torch.Size((n, *view.shape))
-        self._columns = layout.columns if fields is None else layout.select(fields)
-        self._sums, self._lasts = view.folded_columns(layout)
-        fixed = [c for c in self._columns if not c.axes and c not in self._sums]
+    def __init__(
+        self, layout: Layout, view: View, n: int, fields: tuple[Name, ...] | None, steps: int = 0
+    ) -> None:
+        """`steps` is a batch's longest, where the view leaves that open."""
+        self._view, self._n, self._steps = view, n, steps or view.steps
+        self._by_steps = None
+        if None in view.shape and not steps:
+            self._by_steps = partial(assembler, layout, view, n, fields)
+        self._shape = torch.Size((n, self._steps) if view.shape else (n,))
+        self._columns = layout.select(fields)
+        computed, self._lasts = view.folded_columns(layout)
+        self._folded = [(i, c.key) for i, c in enumerate(computed) if c in self._columns]
+        fixed = [c for c in self._columns if not c.axes and c not in computed]
         self._varying = [column for column in self._columns if column.axes]
         self._unvarying = [column for column in self._columns if not column.axes]
         self._is_plain = len(fixed) == len(self._columns)
@@ -59,6 +67,10 @@ class Assembler:
         ]
 
     def __call__(self, parts: Sequence[Part], beta: float) -> Batch:
+        if self._by_steps is not None:
+            steps = max(int((part.selection.rows >= 0).any(axis=0).sum()) for part in parts) or 1
+            parts = [part._replace(selection=part.selection.resized(steps)) for part in parts]
+            return self._by_steps(steps)(parts, beta)
         device = parts[0].source.device
         gathering = None if device is None else Gathering(parts, self._view, self._shape)
         fields = self._from_host(parts) if gathering is None else gathering.fixed(self._unvarying)
@@ -74,13 +86,9 @@ class Assembler:
             batch = Batch(fields, self._shape, ids, probabilities, beta, device)
         if not self._is_plain:
             self._add_varying(batch, parts, gathering)
-        for name, work_out in self._companions:
-            values = self._scatter(parts, [work_out(part.selection) for part in parts])
-            setattr(batch, name, batch._placed(values))
-        if parts[0].selection.steps is not None:
-            batch._steps = _from_numpy(self._joined(parts, "steps"))
-        if parts[0].selection.slots is not None:
-            batch._slots = _from_numpy(self._joined(parts, "slots"))
+        for name in parts[0].selection.labels:
+            values = self._scatter(parts, [part.selection.labels[name] for part in parts])
+            setattr(batch, name, _from_numpy(values) if name[0] == "_" else batch._placed(values))
         return batch
 
     def _from_host(self, parts: Sequence[Part]) -> dict[Key, Any]:
@@ -106,15 +114,16 @@ class Assembler:
         }
         for key in self._bfloats:
             fields[key] = fields[key].view(torch.bfloat16)
-        for index, column in enumerate(self._sums):
-            sums = self._scatter(parts, [part.selection.sums[index] for part in parts])
-            fields[column.key] = as_tensor(sums)
+        if self._folded:
+            each = [folded(self._view, part.source, part.selection).folded for part in parts]
+            for index, key in self._folded:
+                fields[key] = as_tensor(self._scatter(parts, [own[index] for own in each]))
         return fields
 
     def _add_varying(
         self, batch: Batch, parts: Sequence[Part], gathering: Gathering | None
     ) -> None:
-        fields, steps = batch._fields, self._view.steps
+        fields, steps = batch._fields, self._steps
         for column in self._varying:
             if column.pad:
                 fields[column.key], lengths = (
@@ -132,7 +141,7 @@ class Assembler:
 
     def _values(self, parts: Sequence[Part], column: Column) -> list[Any]:
         """A varying field of every step, in the batch's order. One to pad is not copied yet."""
-        steps = self._view.steps
+        steps = self._steps
         values: list[Any] = [None] * (self._n * steps)
         for part in parts:
             source, rows = part.source, part.rows_of(column, self._lasts)
@@ -156,6 +165,8 @@ class Assembler:
 
     def _scatter(self, parts: Sequence[Part], values: list[Any]) -> np.ndarray:
         first = np.asarray(values[0])
+        if parts[0].places is None and first.ndim:
+            return first.copy()
         joined = np.empty((self._n, *first.shape[1:]), first.dtype)
         for part, value in zip(parts, values, strict=True):
             joined[slice(None) if part.places is None else part.places] = value

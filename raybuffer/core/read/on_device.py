@@ -22,7 +22,7 @@ class Gathering:
     def __init__(self, parts: Sequence[Part], view: View, shape: torch.Size) -> None:
         self._parts, self._view, self._shape = parts, view, shape
         self._device = parts[0].source.device
-        self._sums, self._lasts = view.folded_columns(parts[0].source.layout)
+        self._folded, self._lasts = view.folded_columns(parts[0].source.layout)
         self._order = None
         if parts[0].places is not None:
             order = np.empty(shape[0], np.int32)
@@ -40,7 +40,7 @@ class Gathering:
             for part in self._parts
         ]
         shapes = [shapes_of(column, each) for each in refs]
-        shape, steps = longest(column, np.concatenate(shapes)), self._view.steps
+        shape, steps = longest(column, np.concatenate(shapes)), self._shape[1:].numel()
         pieces, sizes = [], np.empty((self._shape[0], steps, len(shape)), np.int64)
         for part, own_refs, own in zip(self._parts, refs, shapes, strict=True):
             pieces.append(_padded(part.source.blobs, column, own_refs[:, 0, 0], own, shape))
@@ -49,28 +49,17 @@ class Gathering:
         return self._in_order(column, pieces), lengths_of(column, sizes, self._shape)
 
     def _fixed(self, part: Part, columns: list[Column]) -> list[torch.Tensor]:
-        source: Any = part.source
-        rows, lasts, spans = part.selection.rows, part.selection.lasts, part.selection.spans
-        wanted = [each for each in (rows, lasts, spans) if each is not None]
-        indices = dict(zip(map(id, wanted), source.indices(*wanted), strict=True))
-        gathered = []
-        for column in columns:
-            if column not in self._sums:
-                own = part.rows_of(column, self._lasts)
-                gathered.append(source.gather(column, own, indices[id(own)]))
-            elif spans is None:  # they came summed
-                gathered += uploaded([part.selection.sums[self._sums.index(column)]], self._device)
-            else:
-                steps = source.gather(column, spans, indices[id(spans)])
-                gathered.append(self._summed(column, steps))
-        return gathered
-
-    def _summed(self, column: Column, steps: torch.Tensor) -> torch.Tensor:
-        weights = self._view.step_weights().reshape(-1, *[1] * len(column.shape))
-        dtype, count = torch_dtype(column.dtype), len(steps) // len(weights)
-        values = steps.view(dtype).double().view(count, len(weights), *column.shape)
-        sums = (values * uploaded([weights], self._device)[0]).sum(1)
-        return sums.to(dtype if is_float(column.dtype) else torch.float32)
+        folder, selection = _DeviceFolder(part), part.selection
+        values: Sequence[torch.Tensor] = ()
+        if selection.others is not None:
+            values = self._view.fold(folder, part.source.layout, selection)
+        elif selection.folded:
+            values = list(map(signed, uploaded(selection.folded, self._device)))
+        worked_out = dict(zip(self._folded, values, strict=True))
+        return [
+            worked_out[c] if c in worked_out else folder.gather(c, part.rows_of(c, self._lasts))
+            for c in columns
+        ]
 
     def _in_order(self, column: Column, pieces: Sequence[torch.Tensor]) -> torch.Tensor:
         values = pieces[0] if len(pieces) == 1 else torch.cat(list(pieces))
@@ -78,9 +67,33 @@ class Gathering:
             values = values.view(*self._shape, *values.shape[1:])
         if self._order is not None:
             values = values.index_select(0, self._order)
-        if column.dtype.kind == "u" and column not in self._sums:  # it was gathered as `signed`
+        if column.dtype.kind == "u" and not values.is_floating_point():  # it came as `signed`
             return values.view(torch_dtype(column.dtype))
         return values
+
+
+class _DeviceFolder:
+    """Reads the rows that one selection names. Their indices go to the device in one copy."""
+
+    def __init__(self, part: Part) -> None:
+        source: Any = part.source
+        self._source = source
+        named = part.selection.rows, part.selection.lasts, part.selection.others
+        wanted = [each for each in named if each is not None]
+        self._indices = dict(zip(map(id, wanted), source.indices(*wanted), strict=True))
+
+    def gather(self, column: Column, rows: np.ndarray) -> torch.Tensor:
+        return self._source.gather(column, rows, self._indices[id(rows)])
+
+    def weighted_sum(self, column: Column, rows: np.ndarray, weights: np.ndarray) -> torch.Tensor:
+        dtype, weights = torch_dtype(column.dtype), weights.reshape(-1, *[1] * len(column.shape))
+        values = self.gather(column, rows).view(dtype).double().view(*rows.shape, *column.shape)
+        sums = (values * uploaded([weights], self._source.device)[0]).sum(1)
+        return sums.to(dtype if is_float(column.dtype) else torch.float32)
+
+    def either(self, where: np.ndarray, chosen: Any, otherwise: Any) -> torch.Tensor:
+        (mask,) = uploaded([where.reshape(-1, *[1] * len(chosen[0].shape))], self._source.device)
+        return torch.where(mask, self.gather(*chosen), self.gather(*otherwise))
 
 
 def listed(source: Any, column: Column, rows: np.ndarray) -> list[torch.Tensor]:

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from raybuffer.core.field import Name
 from raybuffer.core.memory.storage import Source
-from raybuffer.core.rows.chunk import Packed
-from raybuffer.core.rows.layout import Column
+from raybuffer.core.rows.layout import Column, Layout, narrowed
+from raybuffer.core.views.folding import folded
 from raybuffer.core.views.selection import Selection
 from raybuffer.core.views.view import View
 
@@ -27,25 +28,36 @@ class Part(NamedTuple):
 
 
 def detach(
-    source: Source, view: View, selection: Selection, wanted: list[Column] | None = None
-) -> tuple[Packed, Selection]:
+    source: Source, view: View, selection: Selection, fields: tuple[Name, ...] | None = None
+) -> tuple[Source, Selection]:
     """A private copy of just the bytes that the samples need, and the selection within it."""
-    selection = view.summed(source, selection)
-    real = selection.rows >= 0
+    selection, layout = folded(view, source, selection), narrowed(source.layout, fields)
+    real, wanted = selection.rows >= 0, source.layout.select(fields)
     rows = selection.rows[real]
-    records, refs = source.host_records(rows), source.refs[rows]
+    records, refs = _records(source, layout, rows), source.refs[rows]
     if selection.lasts is not None:
         lasts = selection.lasts[:, 0]
-        final = source.host_records(lasts)
+        final = _records(source, layout, lasts)
         for column in view.folded_columns(source.layout)[1]:
             if column.is_inline:
-                span = slice(column.start, column.start + column.nbytes)
+                span = layout.by_key[column.key].in_record
                 records[:, span] = final[:, span]
             else:
                 refs[:, column.references] = source.refs[lasts, column.references]
-    for column in source.layout.outside:
-        if wanted is not None and column not in wanted:
+    for column in source.layout.outside if fields is not None else ():
+        if column not in wanted:
             refs[:, column.references] = 0
     within = np.full(selection.rows.shape, -1, np.int32)
     within[real] = np.arange(len(rows))
-    return Packed(records, *source.host_blobs(refs)), selection._replace(rows=within, lasts=None)
+    copy = Source(layout, records, *source.host_blobs(refs))
+    return copy, selection._replace(rows=within, lasts=None)
+
+
+def _records(source: Source, layout: Layout, rows: np.ndarray) -> np.ndarray:
+    if layout is source.layout:
+        return source.host_records(rows)
+    records = np.zeros((len(rows), layout.row_bytes), np.uint8)
+    for column, values in zip(layout.inline, layout.views(records), strict=True):
+        if column.nbytes:
+            values[...] = source.column(source.layout.by_key[column.key], rows)
+    return records

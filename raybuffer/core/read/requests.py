@@ -7,6 +7,7 @@ import numpy as np
 from raybuffer.core.errors import Missing
 from raybuffer.core.field import Name
 from raybuffer.core.ring.ring import Ring
+from raybuffer.core.rows.unfilled import check_filled
 from raybuffer.core.spec import Rows, View
 from raybuffer.core.views.selection import Selection
 
@@ -33,7 +34,9 @@ class Fetch(NamedTuple):
     as_samples: bool = False  # expand them by the spec's view, and leave out those that are gone
 
 
-def fetch(ring: Ring, request: Fetch) -> tuple[Selection | None, np.ndarray, int]:
+def fetch(
+    ring: Ring, request: Fetch, fields: tuple[Name, ...] | None
+) -> tuple[Selection | None, np.ndarray, int]:
     """The samples, if there are any; which keys they answer; and how many keys were evicted."""
     if request.by_slot:
         slots = ring.at_ordinals(request.keys)
@@ -49,14 +52,14 @@ def fetch(ring: Ring, request: Fetch) -> tuple[Selection | None, np.ndarray, int
             f"({np.count_nonzero(~found):,} of the {len(found):,} ids are missing)."
         )
     # A row may also be held, yet start no sample.
-    evicted = 0 if request.keys is None else int((ring.locate(request.keys[~found]) < 0).sum())
+    evicted = 0 if request.keys is None else ring.count_lost(request.keys[~found])
     if ring.layout is None:
         return None, found, evicted
-    return (
-        ring.select(slots[found], 1.0, fetched_view(ring.spec.view, request)),
-        found,
-        evicted,
-    )
+    selection = ring.select(slots[found], 1.0, fetched_view(ring.spec.view, request), ring.rng)
+    if ring.layout.mutable and not request.as_samples:
+        marks = ring.table.storage.unfilled(slots)
+        check_filled(ring.layout, marks, selection.ids, ring.layout.select(fields))
+    return selection, found, evicted
 
 
 def fetched_view(view: View, request: Fetch) -> View:
@@ -64,4 +67,4 @@ def fetched_view(view: View, request: Fetch) -> View:
 
 
 def with_slots(ring: Ring, selection: Selection) -> Selection:
-    return selection._replace(slots=ring.ordinals(selection.rows[:, 0]))
+    return selection.labelled(_slots=ring.ordinals(selection.rows[:, 0]))

@@ -5,12 +5,14 @@ import torch
 
 from raybuffer.core.batch import Batch
 from raybuffer.core.field import is_bfloat16
-from raybuffer.core.rows.layout import Layout
+from raybuffer.core.rows.layout import Column
+from raybuffer.core.views.view import View
 
 
-def can_slice(layout: Layout) -> bool:
-    """A field that varies is padded to its batch's longest, and NumPy has no bfloat16."""
-    return not any(column.axes or is_bfloat16(column.dtype) for column in layout.columns)
+def can_slice(view: View, columns: list[Column]) -> bool:
+    """What varies is padded to its batch's longest, and NumPy has no bfloat16."""
+    is_even = bool(columns) and None not in view.shape
+    return is_even and not any(column.axes or is_bfloat16(column.dtype) for column in columns)
 
 
 def sliced(whole: Batch, count: int) -> list[Batch]:
@@ -28,8 +30,7 @@ def sliced(whole: Batch, count: int) -> list[Batch]:
         Batch(dict(zip(whole._fields, fields, strict=True)), shape, ids, own, whole._beta)
         for fields, ids, own in zip(columns, pieces(whole._ids), each_chances, strict=True)
     ]
-    for name in ("discounts", "mask", "_steps"):
-        if (companion := getattr(whole, name)) is not None:
-            for batch, piece in zip(batches, tensors(companion), strict=True):
-                setattr(batch, name, piece)
+    for name, companion in whole._companions().items():
+        for batch, piece in zip(batches, tensors(companion), strict=True):
+            setattr(batch, name, piece)
     return batches

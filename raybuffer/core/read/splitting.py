@@ -20,7 +20,7 @@ class Split(NamedTuple):
 def fractions_of(censuses: list[Census]) -> Array:
     """Each shard's chance of giving a sample: by its priorities, or by its count if all are 0."""
     masses = [census.mass for census in censuses]
-    masses = masses if any(masses) else [float(census.asked) for census in censuses]
+    masses = masses if any(masses) else [float(census.among) for census in censuses]
     return np.array(masses) / (sum(masses) or 1)
 
 
@@ -36,7 +36,7 @@ def distinct_sizes(rng: np.random.Generator, censuses: list[Census], n: int, bat
     """[batches, shards]: each shard's part of each batch, where no row may come twice in one."""
     if len(censuses) == 1:
         return np.full((batches, 1), n)
-    return rng.multivariate_hypergeometric([census.asked for census in censuses], n, size=batches)
+    return rng.multivariate_hypergeometric([census.among for census in censuses], n, size=batches)
 
 
 def shuffled(rng: np.random.Generator | None, sizes: Array) -> Split:

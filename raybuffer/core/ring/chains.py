@@ -44,18 +44,26 @@ class Chains(Eligibility):
         # From it follows the number of samples of any other length.
         self._longer = np.zeros(min(slots, MAX_SPAN), np.int64)
         self._length, self.tails = span, tails
+        self.following, self.reach, self.overlaps = (
+            self.rows[:, _NEXT],
+            span,
+            span > 1 and not tiles,
+        )
         self._arrays = self.rows, self.status, self.chains, self._longer, self.counts
 
     def count(self, span: int, size: int) -> int:
         return self.eligible if span == self._length else size - int(self._longer[: span - 1].sum())
 
+    def starts_among(self, is_sound: Array, span: int, tail: int, head: int) -> Array:
+        return _starts_among(self.rows, self.chains, is_sound, span, self.tails, tail, head)
+
     def append(self, head: int, previous: Array, flags: Array, streams: int, taken: Array) -> Array:
-        released = self._room(len(flags) + streams * self._length)
+        released, self.counts[_RELEASED] = self._room(len(flags) + streams * self._length), 0
         _append(*self._arrays, released, head, previous, flags, taken)
         return released[: self.counts[_RELEASED]]
 
     def cut(self, slots: Array) -> Array:
-        released = self._room(len(slots) * self._length)
+        released, self.counts[_RELEASED] = self._room(len(slots) * self._length), 0
         _cut(*self._arrays, released, slots)
         return released[: self.counts[_RELEASED]]
 
@@ -68,7 +76,6 @@ class Chains(Eligibility):
         return slots
 
     def _room(self, most: int) -> Array:
-        self.counts[_RELEASED] = 0
         return np.empty(min(most, len(self.status)), np.int32)
 
 
@@ -194,6 +201,29 @@ def _walk(rows: Array, starts: Array, slots: Array) -> None:
         for sample in range(len(starts)):
             before = slots[sample, step - 1]
             slots[sample, step] = rows[before, _NEXT] if before >= 0 else -1
+
+
+@kernel
+def _starts_among(
+    rows: Array, chains: Array, is_sound: Array, span: int, tails: bool, tail: int, head: int
+) -> Array:
+    status, run = np.zeros(len(rows), np.uint8), np.zeros(len(rows), np.int32)
+    for position in range(head - 1, tail - 1, -1):
+        slot = position % len(rows)
+        if not is_sound[slot]:
+            continue
+        if rows[slot, _NEXT] >= 0:
+            run[slot] = min(run[rows[slot, _NEXT]] + 1, span)
+        else:
+            run[slot] = span if tails and chains[rows[slot, _CHAIN], _WAITING] == _CLOSED else 1
+        status[slot] = ELIGIBLE if run[slot] == span else WAITING
+    return status
+
+
+@kernel
+def chain_size(rows: Array, chains: Array, slot: int) -> int:
+    """How many rows of this row's chain are still held."""
+    return chains[rows[slot, _CHAIN], _LIVE]
 
 
 @kernel

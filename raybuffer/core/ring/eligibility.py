@@ -9,13 +9,20 @@ from raybuffer.core.memory.pages import untouched_zeros
 Array = np.ndarray
 
 MAX_SPAN = 65_536
-# A row's status. COVERED is inside a queue's sample; GONE was taken, or can never be served.
-WAITING, ELIGIBLE, COVERED, GONE = range(4)
+NO_SLOTS = np.empty(0, np.int32)
+# A row's status. COVERED is inside a sample that shares no rows. GONE was taken from a queue, or
+# can never be. HELD starts a sample with an unfilled row, and EXPIRED one with a stale row.
+WAITING, ELIGIBLE, COVERED, GONE, HELD, EXPIRED = range(6)
 ELIGIBLE_ROWS, GONE_ROWS = range(2)  # the first words of `counts`
 
 
 class Eligibility(ABC):
     """A sample is named by its oldest row. None of this is saved: a recovery appends all again."""
+
+    # A sample needs `reach` rows at most: its first, and those that `following` leads to.
+    following, reach = NO_SLOTS, 1
+    overlaps = False  # whether a sample reads rows that start later ones
+    longest = 1  # of the samples so far, if their length is not the view's to say
 
     def __init__(self, slots: int, *own_words: int) -> None:
         self.status = untouched_zeros((slots,), np.uint8)
@@ -32,6 +39,10 @@ class Eligibility(ABC):
     def count(self, span: int, size: int) -> int:
         """How many samples the ring's `size` rows make for a call's own view, of that span."""
         return self.eligible
+
+    def starts_among(self, is_sound: Array, span: int, tail: int, head: int) -> Array:
+        """The statuses for a call's own view, if only the sound rows may be in a sample."""
+        return self.status
 
     def take(self, rows: Array, samples: int) -> None:
         """Marks the rows of some samples as taken from a queue."""
@@ -54,3 +65,31 @@ class Eligibility(ABC):
     @abstractmethod
     def rows_of(self, starts: Array, span: int) -> Array:
         """The slots of each sample's first `span` rows, with -1 past its end."""
+
+
+class EachRow(Eligibility):
+    """Every row is a sample. It is needed only where a gate keeps some back."""
+
+    def append(self, head: int, previous: Array, flags: Array, streams: int, taken: Array) -> Array:
+        slots = self._slots(head, head + len(flags))
+        if len(taken):
+            self.take(slots[taken], samples=0)
+            slots = slots[~taken]
+        self.status[slots] = ELIGIBLE
+        self.counts[ELIGIBLE_ROWS] += len(slots)
+        return slots
+
+    def cut(self, slots: Array) -> Array:
+        return NO_SLOTS
+
+    def evict(self, start: int, stop: int) -> None:
+        slots = self._slots(start, stop)
+        were, self.status[slots] = self.status[slots], WAITING
+        self.counts[ELIGIBLE_ROWS] -= np.count_nonzero(were == ELIGIBLE)
+        self.counts[GONE_ROWS] -= np.count_nonzero(were == GONE)
+
+    def rows_of(self, starts: Array, span: int) -> Array:
+        return starts[:, None]
+
+    def _slots(self, start: int, stop: int) -> Array:
+        return (np.arange(start, stop) % len(self.status)).astype(np.int32)

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from raybuffer.core.errors import ConfigError, SchemaError
-from raybuffer.core.spec import Limit, Spec, View, most_samples
+from raybuffer.core.field import flatten, label
+from raybuffer.core.spec import Limit, Spec, View, most_samples, share
 
 
 class Census(NamedTuple):
@@ -18,7 +19,15 @@ class Census(NamedTuple):
     made: int = 0  # samples made drawable since the last clear
     drawn: int = 0
     generator: int = 0  # its state
+    beyond: int = 0  # those of the asked that are older than the call's `newest`
+    unfilled: int = 0  # samples that wait for a mutable field
+    stale: int = 0  # samples that have expired, but are still held
     wanted: int = 0  # how many drawable samples a reader is waiting for
+
+    @property
+    def among(self) -> int:
+        """The samples that the call draws from."""
+        return self.asked - self.beyond
 
 
 def total(censuses: Iterable[Census]) -> Census:
@@ -46,6 +55,21 @@ def check_batch_size(spec: Spec, view: View, n: int) -> None:
         )
 
 
+def check_newest(spec: Spec, n: int, newest: int) -> None:
+    if spec.sampler.takes_rows:
+        raise ConfigError("A Queue gives its oldest samples, so it takes no newest=.")
+    if spec.sampler.is_distinct and n > newest:
+        raise ConfigError(
+            f"{spec.sampler} serves no row twice in a batch, "
+            f"so newest={newest:,} cannot fill a batch of {n:,}."
+        )
+
+
+def part_of_newest(newest: int, shard: int, shards: int) -> int:
+    """At least one, or a read could wait on the only shards that are empty."""
+    return max(share(newest, shard, shards), 1)
+
+
 def check_write_size(spec: Spec, shards: int, rows: int) -> None:
     """Refuses a write that a queue could never take whole."""
     if not spec.sampler.takes_rows:
@@ -63,7 +87,7 @@ def check_write_size(spec: Spec, shards: int, rows: int) -> None:
 def lacking(spec: Spec, census: Census, n: int) -> int:
     """How many more samples must become drawable before a batch of n can be drawn."""
     distinct = n if spec.sampler.is_distinct else 1
-    return max(spec.limit.min_size - census.asked, distinct - census.asked, 0)
+    return max(spec.limit.min_size - census.asked, distinct - census.among, 0)
 
 
 def batches_allowed(spec: Spec, census: Census, n: int, most: int) -> int:
@@ -113,14 +137,26 @@ def why_read_waits(spec: Spec, view: View, census: Census, n: int) -> str:
     needed = census.asked + lacking(spec, census, n)
     asker = "min_size asks for" if needed == spec.limit.min_size else f"a batch of {n:,} needs"
     text = f"The reader waits for rows: {census.asked:,} of the {needed:,} samples that {asker}."
-    if census.size > census.asked and view.span > 1:
-        text += (
-            f" {census.size - census.asked:,} of the {census.size:,} rows held start no sample of "
-            f"{view.span} steps: each stream and episode holds back its last {view.span - 1}."
-        )
-    if census.size >= census.capacity:
+    if (idle := census.size - census.asked - census.unfilled - census.stale) > 0 and (
+        why := view.why_rows_wait()
+    ):
+        text += f" {idle:,} of the {census.size:,} rows held start no {why}."
+    if census.stale:
+        text += f" {census.stale:,} samples are older than max_lag={spec.limit.max_lag} allows."
+    if census.unfilled:
+        return f"{text} {_why_unfilled(spec, census)}"
+    if census.size >= census.capacity and not census.stale:
         return f"{text} The buffer is full, so raise its capacity or use fewer streams."
     return f"{text} Are the writers running?"
+
+
+def _why_unfilled(spec: Spec, census: Census) -> str:
+    fields = flatten(spec.schema) if spec.schema else {}
+    names = " or ".join(f'"{label(key)}"' for key, field in fields.items() if field.mutable)
+    return (
+        f"{census.unfilled:,} samples have a row in which {names or 'a field'} is unfilled. "
+        f"Is update() being called?"
+    )
 
 
 def why_write_waits(spec: Spec, census: Census) -> str:
@@ -129,6 +165,8 @@ def why_write_waits(spec: Spec, census: Census) -> str:
             f"The writer waits for readers: the queue holds {census.size:,} rows "
             f"of {census.capacity:,}."
         )
+        if census.unfilled:
+            return f"{text} {_why_unfilled(spec, census)}"
         if census.drawable < max(spec.limit.min_size, census.wanted):
             return (
                 f"{text} They make only {census.drawable:,} samples, too few for a read, "

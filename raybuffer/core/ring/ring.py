@@ -1,6 +1,5 @@
 """One shard's rows: what is written, evicted and drawn. It checks no limit and counts no read."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 
@@ -9,15 +8,18 @@ import numpy as np
 from raybuffer.core.errors import ConfigError, EmptySlot, SchemaError
 from raybuffer.core.memory.regions import Memory
 from raybuffer.core.memory.storage import FLOOR_ID, FLOOR_POSITION, Storage
-from raybuffer.core.memory.table import State, Table, predecessors
+from raybuffer.core.memory.table import State, Table, last_of_each, predecessors
 from raybuffer.core.native import generator
-from raybuffer.core.ring.eligibility import ELIGIBLE, GONE, Eligibility
+from raybuffer.core.ring.budget import bookkeeping_bytes, check_max_bytes, is_gated, slots_for
+from raybuffer.core.ring.eligibility import ELIGIBLE, EXPIRED, GONE, EachRow, Eligibility
+from raybuffer.core.ring.gate import Gate
 from raybuffer.core.ring.ids import first_id
 from raybuffer.core.ring.limit import Census
 from raybuffer.core.ring.streams import OpenStreams
 from raybuffer.core.rows.chunk import CUT, Chunk, aligned, distinct_blobs
 from raybuffer.core.rows.layout import Layout, layout_of
 from raybuffer.core.spec import Spec, View, device_of, share
+from raybuffer.core.views.folding import folded
 from raybuffer.core.views.selection import Selection
 
 Array = np.ndarray
@@ -25,39 +27,6 @@ Array = np.ndarray
 MAX_SLOTS = 2**31 - 1
 AT_ONCE = np.zeros(1, np.int64)
 _NONE_TAKEN = np.empty(0, bool)
-
-
-def slots_for(spec: Spec, capacity: int) -> int:
-    """A queue has spare slots, for a write that overshoots and for holes between its streams."""
-    if not spec.sampler.takes_rows:
-        return capacity
-    return capacity * (4 if spec.view.needs_neighbours else 2)
-
-
-def bookkeeping_bytes(spec: Spec, layout: Layout) -> int:
-    """What a row takes beyond its fields."""
-    parts = 16 * layout.references + 8 if layout.outside else 0
-    labels = 17  # its id, stream and flags
-    return labels + parts + spec.view.bytes_per_row + spec.sampler.bytes_per_row
-
-
-def row_budget(spec: Spec, layout: Layout, shards: int) -> float:
-    """What `max_bytes` leaves for the parts of a row that is alone in its shard."""
-    if spec.max_bytes is None:
-        return math.inf
-    return spec.max_bytes // shards - layout.row_bytes - bookkeeping_bytes(spec, layout)
-
-
-def check_max_bytes(spec: Spec, shards: int, chunk: Chunk) -> None:
-    if spec.max_bytes is None or not len(chunk):
-        return
-    parts = int(aligned(chunk.rows.refs[..., 1]).sum(axis=1).max())
-    if (excess := parts - row_budget(spec, chunk.layout, shards)) > 0:
-        most = spec.max_bytes // shards
-        raise SchemaError(
-            f"One row takes {most + excess:,} bytes, but max_bytes leaves its shard {most:,}. "
-            f"Nothing was stored."
-        )
 
 
 def _open_storage(spec: Spec, layout: Layout, slots: int, memory: Memory) -> Storage:
@@ -88,6 +57,7 @@ class Ring(ABC):
         self.capacity = share(spec.capacity, shard, shards)
         self.wanted = 0
         self.eligibility: Eligibility | None = None  # None: every row is eligible
+        self.gate: Gate | None = None  # None: no row is unfilled or stale
         self.streams = OpenStreams()
         self.commit: Callable[[], None] = lambda: None  # for a step that must not be undone
         self.layout = None if spec.schema is None else layout_of(spec.schema)
@@ -122,13 +92,31 @@ class Ring(ABC):
             return self.size
         if view is None or view is self.spec.view:
             return self.eligibility.eligible
-        return self.eligibility.count(view.span, self.size)
+        gated = self._gated_starts(view)
+        return gated[1] if gated else self.eligibility.count(view.span, self.size)
 
-    def census(self, view: View | None = None) -> Census:
-        state, drawable = self.state, self.drawable()
+    def steps(self, view: View) -> int:
+        """How many rows a sample may have in a batch."""
+        return max(view.steps, self.eligibility.longest) if self.eligibility else view.steps
+
+    def census(self, view: View | None = None, newest: int | None = None) -> Census:
+        state, gate, drawable = self.state, self.gate, self.drawable()
         asked = drawable if view is self.spec.view else self.drawable(view)
         counts = self.size, self.capacity, drawable, asked, self.mass
-        return Census(*counts, state.made, state.drawn, self.rng.item(), self.wanted)
+        kept_back = (gate.held, gate.expired) if gate else (0, 0)
+        census = Census(
+            *counts, state.made, state.drawn, self.rng.item(), 0, *kept_back, self.wanted
+        )
+        return census if newest is None else self._of_newest(census, view or self.spec.view, newest)
+
+    def _of_newest(self, census: Census, view: View, newest: int) -> Census:
+        """Sets `beyond` and `mass`, for a sampler that can draw among the newest."""
+        return census
+
+    def _gated_starts(self, view: View) -> tuple[Array, int] | None:
+        if self.gate is None or view.span == self.spec.view.span:
+            return None
+        return self.gate.for_span(view.span, self.state.tail, self.state.head)
 
     # Writing
 
@@ -172,7 +160,7 @@ class Ring(ABC):
         tail = max(oldest, head + rows - self._most_rows)
         if self.spec.max_bytes is not None:
             budget = share(self.spec.max_bytes, self.shard, self.shards) - rows * self._row_bytes
-            budget -= int(arrivals.costs.sum()) if arrivals else 0
+            budget -= arrivals.nbytes if arrivals else 0
             tail = table.tail_within(tail, self._row_bytes, budget)
 
         previous = table.write(chunk, last, arrivals, tail)
@@ -182,9 +170,27 @@ class Ring(ABC):
         self.streams.remember(keys, last, tail)
         if self.eligibility:
             new = self.eligibility.append(head, previous, chunk.flags, len(keys), _NONE_TAKEN)
-            self._admit(new)
+            if self.gate:
+                self.gate.append(table.slots_of(head, state.head), previous)
+            self._release(new)
         else:
             state.made += rows
+
+    def _release(self, starts: Array) -> None:
+        """Takes note of samples that the view has just called whole."""
+        if self.gate is None:
+            self._admit(starts)
+        else:
+            self._sort(*self.gate.sift(starts))
+
+    def _sort(self, eligible: Array, expired: Array) -> None:
+        self._admit(eligible)
+        if len(expired):
+            self.state.expired += len(expired)
+            self._withdraw(expired)
+
+    def _withdraw(self, slots: Array) -> None:  # noqa: B027
+        """Takes note of samples that have expired."""
 
     def _admit(self, slots: Array) -> None:
         """Takes note of samples that have become eligible."""
@@ -192,6 +198,8 @@ class Ring(ABC):
 
     def _evict(self, tail: int) -> None:
         if tail > self.state.tail:
+            if self.gate:
+                self.gate.evict(self.table.slots_of(self.state.tail, tail))
             if self.eligibility:
                 self.eligibility.evict(self.state.tail, tail)
             self.state.tail = tail
@@ -205,7 +213,7 @@ class Ring(ABC):
         slots = (np.array(ends) % self.table.slots).astype(np.int32)
         self.table.flags[slots] |= CUT
         if self.eligibility:
-            self._admit(self.eligibility.cut(slots))
+            self._release(self.eligibility.cut(slots))
 
     def is_open(self, key: int, ending: int) -> bool:
         """Whether a stream's last row is held, and has none of those flags."""
@@ -218,6 +226,40 @@ class Ring(ABC):
         """After a chunk was dropped, its streams' next rows do not follow from their last."""
         self.cut(chunk.keys[np.unique(chunk.lanes)].tolist())
         self.cut([] if chunk.cuts is None else chunk.cuts.tolist())
+
+    def update(self, chunk: Chunk, is_shared: bool = False) -> int:
+        """Writes a chunk's fields to the rows that have its ids, or raises and changes nothing.
+
+        Gives how many rows it changed. `is_shared` says that other processes read this memory.
+        """
+        assert chunk.ids is not None
+        state, layout = self.state, self.layout
+        if layout is None or not chunk.layout.fields.items() <= layout.fields.items():
+            raise SchemaError("The buffer's fields were reset under this update.")
+        check_max_bytes(self.spec, self.shards, chunk, layout)
+        found = self.locate(chunk.ids)
+        slots, chosen = last_of_each(found)
+        if len(slots):
+            assert self.gate is not None
+            self.table.revise(slots, chunk, chosen, is_shared)
+            self._admit(self.gate.fill(slots))
+        state.stale_updates += int(np.count_nonzero((found < 0) & (chunk.ids != -1)))
+        if self.spec.max_bytes is not None:
+            budget = share(self.spec.max_bytes, self.shard, self.shards)
+            tail = self.table.tail_within(state.tail, self._row_bytes, budget)
+            self.table.raise_floor(tail)
+            self._evict(tail)
+        return len(slots)
+
+    def set_version(self, version: int) -> None:
+        if version > self.state.version:
+            self.state.version = version
+            if self.gate and (least := self._least_version()) is not None:
+                self._sort(*self.gate.require(least))
+
+    def _least_version(self) -> int | None:
+        lag = self.spec.limit.max_lag
+        return None if lag is None else self.state.version - lag
 
     def update_priorities(self, ids: Array, priorities: Array, starts: Array = AT_ONCE) -> None:
         """Several updates may come together, each from one of `starts`. A later one overrides."""
@@ -241,20 +283,33 @@ class Ring(ABC):
     # Reading
 
     @abstractmethod
-    def draw(self, n: int, view: View, rng: Array | None = None) -> Selection:
+    def draw(self, n: int, view: View, rng: Array, newest: int | None = None) -> Selection:
         """Chooses n samples. The caller has seen that enough are drawable."""
 
     def put_back(self, tail: int, takes: int) -> None:  # noqa: B027
         """Undoes the last draw, given those two counts from before it."""
 
-    def select(self, starts: Array, probabilities: Array | float, view: View) -> Selection:
+    def select(self, starts: Array, chances: Array | float, view: View, rng: Array) -> Selection:
         """Expands the rows in these slots into samples of the view."""
-        if self.eligibility is None or (span := view.span) == 1:
-            rows = starts[:, None]
-        else:
-            rows = self.eligibility.rows_of(starts, span)
-        selection = Selection(self.table.ids_of(starts), rows, probabilities)
-        return view.fold(self.table.storage, selection)
+        table, eligibility = self.table, self.eligibility
+        if not view.needs_neighbours:
+            return Selection(table.ids_of(starts), starts[:, None], chances)
+        storage, rows = table.storage, view.rows_of(eligibility, starts)
+        selection = Selection(table.ids_of(starts), rows, chances)
+        selection = view.arrange(storage, eligibility, selection, rng)
+        if view.shape:
+            labels = {"_row_ids": table.ids_of(rows.ravel()).reshape(rows.shape)}
+            return selection.labelled(**labels | ({"mask": rows >= 0} if view.is_padded else {}))
+        # A device folds where the rows are, and mutable values must be read with the rest.
+        is_left_to_reader = storage.device is not None or storage.layout.mutable
+        return selection if is_left_to_reader else folded(view, storage, selection)
+
+    def count_lost(self, ids: Array) -> int:
+        """How many of these rows are gone, or start a sample that has expired."""
+        is_lost = (slots := self.locate(ids)) < 0
+        if self.gate and self.eligibility:
+            is_lost |= self.eligibility.status[slots] == EXPIRED
+        return int(np.count_nonzero(is_lost))
 
     def locate(self, ids: Array, drawable: bool = False) -> Array:
         """The slot of each id, or -1 where no row, or no drawable sample, has it."""
@@ -315,12 +370,17 @@ class Ring(ABC):
         state.tail = max(state.tail, table.header.item(FLOOR_POSITION))
         state.head = max(state.head, state.tail)
         state.next_id = max(state.next_id, table.header.item(FLOOR_ID))
+        if table.mutables:
+            table.mutables.undo()
         self._rebuild()
 
     def _start_empty(self) -> None:
         self.streams = OpenStreams()
-        takes_rows = self.spec.sampler.takes_rows
-        self.eligibility = self.spec.view.eligibility(self.table.storage, takes_rows)
+        storage, takes_rows = self.table.storage, self.spec.sampler.takes_rows
+        self.eligibility = self.spec.view.eligibility(storage, takes_rows)
+        if is_gated(self.spec):
+            self.eligibility = self.eligibility or EachRow(storage.slots)
+            self.gate = Gate(self.eligibility, storage, takes_rows, self._least_version())
 
     def _rebuild(self) -> None:
         self._start_empty()
@@ -330,7 +390,10 @@ class Ring(ABC):
         previous = predecessors(lanes.astype(np.int32), flags, last, state.tail, state.tail)
         self.streams.remember(keys, last, state.tail)
         if table.storage.layout.outside:
-            table.arena.rebuild(table.storage.refs[slots], np.arange(state.tail, state.head))
+            table.rebuild_arena()
         if self.eligibility:
             taken = table.taken[slots] > 0 if len(table.taken) else _NONE_TAKEN
-            self.eligibility.append(state.tail, previous, flags, len(keys), taken)
+            starts = self.eligibility.append(state.tail, previous, flags, len(keys), taken)
+            if self.gate:
+                self.gate.append(slots, previous)
+                self._withdraw(self.gate.sift(starts)[1])

@@ -26,13 +26,24 @@ _LEFT_OUT = object()
 
 def leaves(layout: Layout, rows: Any) -> list[Any]:
     """The value of each of the layout's fields. Refuses a missing or an unknown one."""
-    found: dict[Key, Any] = {}
-    _collect(layout, named_fields(rows), (), found)
+    found = given_fields(layout, rows)
     if len(found) < len(layout.columns):
         for key, field in layout.fields.items():
-            if key not in found and not (found and holds_nothing(field)):
+            if key not in found and not (found and (field.mutable or holds_nothing(field))):
                 raise refusal(key, "it is missing")
     return [found.get(key, _LEFT_OUT) for key in layout.fields]
+
+
+def given_fields(layout: Layout, rows: Any) -> dict[Key, Any]:
+    found: dict[Key, Any] = {}
+    _collect(layout, named_fields(rows), (), found)
+    return found
+
+
+def left_out(layout: Layout, rows: Any) -> np.ndarray:
+    """For each mutable field, whether the rows lack it."""
+    found = given_fields(layout, rows)
+    return np.array([column.key not in found for column in layout.mutable], bool)
 
 
 def _collect(layout: Layout, group: Any, prefix: Key, found: dict[Key, Any]) -> None:
@@ -72,7 +83,7 @@ def plain_values(layout: Layout, rows: Any) -> list[np.ndarray] | None:
 def one_value(column: Column, value: Any, keep_tensors: bool = False) -> Any:
     """One row's value of a field, in the field's dtype unless it is kept on a GPU."""
     if value is _LEFT_OUT:
-        return np.empty(column.shape, column.dtype)
+        return np.zeros([size or 0 for size in column.shape], column.dtype)
     if column.text:
         value = encoded(column.key, column.text, unwrapped(column.key, value))
     is_plain = type(value) is np.ndarray and value.dtype is column.dtype
@@ -102,10 +113,10 @@ def many_values(
     """
     counted: tuple[Column, tuple[int, ...]] | None = None
     values = leaves(layout, rows)
-    left_out = []
+    lacking = []
     for index, (column, value) in enumerate(zip(layout.columns, values, strict=True)):
         if value is _LEFT_OUT:
-            left_out.append((index, column))
+            lacking.append((index, column))
             continue
         if column.axes:
             leading, value = _varying(column, value, axes, keep_tensors)
@@ -120,8 +131,10 @@ def many_values(
             )
         values[index] = value
     assert counted is not None
-    for index, column in left_out:
-        values[index] = np.empty((math.prod(counted[1]), *column.shape), column.dtype)
+    for index, column in lacking:
+        nothing, count = one_value(column, _LEFT_OUT), math.prod(counted[1])
+        shape = (count, *nothing.shape)
+        values[index] = [nothing] * count if column.axes else np.broadcast_to(nothing, shape)
     return counted[1], values
 
 

@@ -98,7 +98,7 @@ class Chunk:
     lanes: np.ndarray  # int32: each row's stream, as an index into `keys`
     priorities: np.ndarray | None = None  # float64; NaN asks for the default
     cuts: np.ndarray | None = None  # keys of streams to cut before these rows
-    ids: np.ndarray | None = None  # for rows that keep the ids they had
+    ids: np.ndarray | None = None  # for rows that keep the ids they had, or that it updates
     repeats: Repeats | None = None  # None leaves the ring to compare
 
     def __len__(self) -> int:
@@ -120,7 +120,7 @@ class Chunk:
         """Packed, and sharing no memory with a stage or with the caller's arrays."""
         records = self.records()
         records = records.copy() if records is self.rows.records else records
-        labels = self.flags, self.keys, self.lanes.copy(), self.priorities, self.cuts
+        labels = self.flags, self.keys, self.lanes.copy(), self.priorities, self.cuts, self.ids
         return Chunk(self.layout, Packed(records, self.rows.refs, self.rows.blobs), *labels)
 
     def take(self, index: np.ndarray | slice) -> "Chunk":

@@ -176,6 +176,14 @@ def to_ids(ids: Any, are_slots: bool = False) -> np.ndarray:
     return array.astype(np.int64).reshape(-1)
 
 
+def to_row_ids(ids: Any) -> np.ndarray:
+    """As `to_ids`, but [samples, steps] keeps its shape."""
+    array = _argument("ids", ids)
+    if array.ndim > 2:
+        raise SchemaError(f"ids must have one axis or two, not shape {array.shape}.")
+    return to_ids(array.reshape(-1)).reshape(array.shape)
+
+
 def to_priorities(priorities: Any, shape: tuple[int, ...]) -> np.ndarray:
     """A private, flat float64 copy of one priority for each row."""
     array = _argument("priorities", priorities)

@@ -60,6 +60,10 @@ class Column:
         return self.nbytes // (self.parts * self.run)
 
     @property
+    def in_record(self) -> slice:
+        return slice(self.start, self.start + self.nbytes)
+
+    @property
     def references(self) -> slice:
         return slice(self.start, self.start + self.parts + len(self.axes))
 
@@ -80,6 +84,11 @@ class Layout:
         self.inline = [column for column in self.columns if column.is_inline]
         self.outside = [column for column in self.columns if not column.is_inline]
         self.mutable = [column for column in self.columns if column.mutable]
+        self.mutable_parts = np.array([column.start for column in self.mutable], np.int64)
+        every = np.arange(self.references)
+        self.mutable_references = np.concatenate(
+            [every[:0], *(every[column.references] for column in self.mutable)]
+        )
         widest = max((column.dtype.itemsize for column in self.inline), default=1)
         self.row_bytes = max(-(-self.row_bytes // widest) * widest, widest)
         self.is_flat = all(len(key) == 1 for key in self.fields)
@@ -174,8 +183,10 @@ class Layout:
                 twins.append((part, earlier, part - 1 if index else -1))  # a reset repeats a frame
         return np.array(twins, np.int64).reshape(-1, 3)
 
-    def select(self, names: tuple[Name, ...]) -> list[Column]:
-        """The columns that these names mean, in the schema's order."""
+    def select(self, names: tuple[Name, ...] | None) -> list[Column]:
+        """The columns that these names mean, in the schema's order. None means all."""
+        if names is None:
+            return self.columns
         keys: set[Key] = set()
         for name in names:
             if not (found := under(name, self.fields)):
@@ -189,7 +200,7 @@ class Layout:
 
 
 def inline_view(records: np.ndarray, column: Column) -> np.ndarray:
-    flat = records[:, column.start : column.start + column.nbytes].view(column.dtype)
+    flat = records[:, column.in_record].view(column.dtype)
     return flat.reshape(len(records), *column.shape)
 
 
@@ -229,6 +240,15 @@ def layout_from(text: str) -> Layout:
 def layout_of(schema: Schema) -> Layout:
     """The one Layout that this process uses for a schema."""
     return layout_from(json.dumps(fields_to_json(flatten(schema))))
+
+
+@lru_cache(maxsize=64)
+def narrowed(layout: Layout, names: tuple[Name, ...] | None) -> Layout:
+    """The layout in which only these fields take room in a record. The references are the same."""
+    unwanted = set(layout.inline) - set(layout.select(names))
+    if not any(column.nbytes for column in unwanted):
+        return layout
+    return layout_of(nest(layout.fields | {c.key: Field((0,), c.dtype) for c in unwanted}))
 
 
 def _pair_next_fields(fields: dict[Key, Field]) -> dict[Key, Key]:

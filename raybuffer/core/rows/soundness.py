@@ -3,7 +3,7 @@
 import numpy as np
 
 from raybuffer.core.field import MAX_FIELD_BYTES
-from raybuffer.core.rows.chunk import Chunk, distinct_blobs
+from raybuffer.core.rows.chunk import UNFILLED, Chunk, distinct_blobs
 from raybuffer.core.rows.layout import Layout
 
 _LZ4_MOST_GROWTH = 255
@@ -36,6 +36,11 @@ def is_sound(chunk: Chunk) -> bool:
 def refs_fit(layout: Layout, refs: np.ndarray, nbytes: int) -> bool:
     if not refs.size:
         return True
+    is_unfilled = np.zeros(refs.shape[:2], bool)
+    if layout.mutable:
+        refs, parts = refs.copy(), layout.mutable_parts
+        is_unfilled[:, parts] = (refs[:, parts] == (UNFILLED, 0)).all(axis=2)
+        refs[is_unfilled] = 0
     offsets, sizes = refs[..., 0], refs[..., 1]
     if refs.min() < 0 or ((sizes > 0) & (offsets > nbytes - sizes)).any():
         return False
@@ -49,6 +54,7 @@ def refs_fit(layout: Layout, refs: np.ndarray, nbytes: int) -> bool:
             return False
         fixed = np.prod([size for size in column.shape if size is not None], dtype=float)
         full = varying[..., 0].prod(axis=1, dtype=float) * fixed * column.dtype.itemsize
+        full = np.where(is_unfilled[:, column.start] & (not column.axes), 0, full)
         full = full[:, None] / column.parts
         if not (full <= stored * _LZ4_MOST_GROWTH if column.compressed else full == stored).all():
             return False

@@ -11,6 +11,7 @@ import numpy as np
 from raybuffer.core.memory.pages import untouched_zeros
 from raybuffer.core.native import address, kernel, prefetch, uniform
 from raybuffer.core.ring.eligibility import ELIGIBLE
+from raybuffer.core.ring.limit import Census
 from raybuffer.core.ring.ring import AT_ONCE
 from raybuffer.core.rows.chunk import NO_BYTES, Chunk
 from raybuffer.core.samplers.uniform import UniformRing
@@ -29,12 +30,28 @@ class PrioritizedRing(UniformRing):
     def mass(self) -> float:
         return 0.0 if self.layout is None else self._sums.item(-1)
 
-    def draw(self, n: int, view: View, rng: Array | None = None) -> Selection:
-        if not self.mass:
-            return super().draw(n, view, rng)
+    def draw(self, n: int, view: View, rng: Array, newest: int | None = None) -> Selection:
+        nodes = None if newest is None else self._newest_nodes(view, newest)
+        if not (self.mass if nodes is None else self._sums[nodes].any()):
+            return super().draw(n, view, rng, newest)
         slots, probabilities = np.zeros(n, np.int32), np.empty(n)
-        _descend(self._sums, self._levels, self.rng if rng is None else rng, slots, probabilities)
-        return self.select(slots, probabilities, view)
+        if nodes is None:
+            _descend(self._sums, self._levels, rng, slots, probabilities)
+        else:
+            _descend_from(self._sums, self._levels, nodes, rng, slots, probabilities)
+        return self.select(slots, probabilities, view, rng)
+
+    def _of_newest(self, census: Census, view: View, newest: int) -> Census:
+        if not (census := super()._of_newest(census, view, newest)).beyond:
+            return census
+        return census._replace(mass=float(self._sums[self._newest_nodes(view, newest)].sum()))
+
+    def _newest_nodes(self, view: View, newest: int) -> Array:
+        """Those whose sums together are the newest samples', so that no older weight blurs them."""
+        first, slots = self._among(view, newest)[0], self.table.slots
+        start, stop = first % slots, first % slots + self.state.head - first
+        spans = (start, min(stop, slots)), (0, max(stop - slots, 0))
+        return np.concatenate([_covering(self._levels, *span) for span in spans])
 
     def update_priorities(self, ids: Array, priorities: Array, starts: Array = AT_ONCE) -> None:
         if self.layout is None:
@@ -58,6 +75,9 @@ class PrioritizedRing(UniformRing):
 
     def _admit(self, slots: Array) -> None:
         super()._admit(slots)
+        self._refresh(slots)
+
+    def _withdraw(self, slots: Array) -> None:
         self._refresh(slots)
 
     def _evict(self, tail: int) -> None:
@@ -146,6 +166,41 @@ def _propagate(sums: Array, maxima: Array, raw: Array, levels: Array, slots: Arr
             nodes[kept] = parent
             kept += 1
         count = kept
+
+
+@kernel
+def _covering(levels: Array, start: int, stop: int) -> Array:
+    """The fewest nodes whose leaves are the slots from `start` up to `stop`."""
+    nodes = []
+    for level in levels:
+        while start < stop and start % 8:
+            nodes.append(level + start)
+            start += 1
+        while start < stop and stop % 8:
+            stop -= 1
+            nodes.append(level + stop)
+        start, stop = start // 8, stop // 8
+    return np.array(nodes, np.int64)
+
+
+@kernel
+def _descend_from(
+    sums: Array, levels: Array, nodes: Array, state: Array, slots: Array, chances: Array
+) -> None:
+    nodes = nodes[sums[nodes] > 0]
+    ends, depths = np.cumsum(sums[nodes]), np.searchsorted(levels, nodes, "right") - 1
+    for index in range(len(slots)):
+        which = min(np.searchsorted(ends, uniform(state) * ends[-1], "right"), len(nodes) - 1)
+        node, target = nodes[which], uniform(state) * sums[nodes[which]]
+        for level in range(depths[which] - 1, -1, -1):
+            first = levels[level] + 8 * (node - levels[level + 1])
+            for child in range(first, first + 8):
+                if sums[child] > 0:  # so that rounding ends at the last with weight
+                    node = child
+                    if target < sums[child]:
+                        break
+                    target -= sums[child]
+        slots[index], chances[index] = node, sums[node] / ends[-1]
 
 
 @kernel

@@ -31,20 +31,36 @@ class QueueRing(Ring):
         super().cut(keys)
         self._skip_gone()
 
-    def draw(self, n: int, view: View, rng: Array | None = None) -> Selection:
+    def set_version(self, version: int) -> None:
+        super().set_version(version)
+        self._skip_gone()
+
+    def draw(self, n: int, view: View, rng: Array, newest: int | None = None) -> Selection:
         state, table = self.state, self.table
         if self.eligibility is None:
-            selection = self.select(table.slots_of(state.tail, state.tail + n), 1.0, view)
+            selection = self.select(table.slots_of(state.tail, state.tail + n), 1.0, view, rng)
             state.tail += n
             return selection
         starts = _oldest_eligible(self.eligibility.status, state.tail, n)
-        selection = self.select(starts, 1.0, view)
-        rows = selection.rows[selection.rows >= 0]
-        state.takes += 1
-        table.taken[rows] = state.takes
-        self.eligibility.take(rows, n)
+        selection = self.select(starts, 1.0, view, rng)
+        if self.gate and self.spec.limit.max_lag is not None:  # they may expire in a reader's hands
+            selection = selection.labelled(_versions=self.gate.oldest[starts])
+        self._remove(selection.rows, n)
         self._skip_gone()
         return selection
+
+    def _withdraw(self, slots: Array) -> None:
+        assert self.gate is not None
+        if len(slots):
+            view, self.gate.expired = self.spec.view, 0
+            self._remove(view.rows_of(self.eligibility, slots) if view.shape else slots, 0)
+
+    def _remove(self, rows: Array, eligible: int) -> None:
+        assert self.eligibility is not None
+        rows = rows[rows >= 0]
+        self.state.takes += 1
+        self.table.taken[rows] = self.state.takes
+        self.eligibility.take(rows, eligible)
 
     def put_back(self, tail: int, takes: int) -> None:
         self.state.tail, self.state.takes = tail, takes

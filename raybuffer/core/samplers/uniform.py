@@ -4,7 +4,8 @@ import numpy as np
 
 from raybuffer.core.native import below, fill_below, kernel
 from raybuffer.core.ring.chains import Chains, starts_sample
-from raybuffer.core.ring.eligibility import ELIGIBLE, Eligibility
+from raybuffer.core.ring.eligibility import ELIGIBLE
+from raybuffer.core.ring.limit import Census, part_of_newest
 from raybuffer.core.ring.ring import Ring
 from raybuffer.core.rows.chunk import NO_BYTES
 from raybuffer.core.spec import View
@@ -18,44 +19,45 @@ _NO_CHAINS = np.empty((0, 2), np.int32), np.empty((0, 3), np.int32), 0, False
 
 
 class UniformRing(Ring):
-    def draw(self, n: int, view: View, rng: Array | None = None) -> Selection:
-        state, spec, slots = self.state, self.spec, self.table.slots
-        drawable, replace = self.drawable(view), not spec.sampler.is_distinct
-        length = 0 if view is spec.view or view.span == spec.view.span else view.span
-        among = self.rng if rng is None else rng, state.tail % slots, state.head - state.tail, slots
-        starts = draw_uniform(*among, n, drawable, self.eligibility, length, replace)
-        return self.select(starts, 1 / drawable, view)
+    def draw(self, n: int, view: View, rng: Array, newest: int | None = None) -> Selection:
+        state, slots, replace = self.state, self.table.slots, not self.spec.sampler.is_distinct
+        if newest is None is self.gate:
+            first, drawable = state.tail, self.drawable(view)
+        else:
+            first, drawable = self._among(view, newest)
+        among, starts = (rng, first % slots, state.head - first, slots), np.empty(n, np.int32)
+        if self.eligibility is None and replace:
+            _draw_rows(*among, starts)
+        # Trying rows at random costs size / drawable tries a sample; listing them all costs size.
+        elif n > drawable or (not replace and 2 * n > drawable):
+            _draw_from_list(*among, self._test(view), replace, starts)
+        else:
+            _draw_by_trial(*among, self._test(view), replace, starts)
+        return self.select(starts, 1 / drawable, view, rng)
 
+    def _of_newest(self, census: Census, view: View, newest: int) -> Census:
+        count = part_of_newest(newest, self.shard, self.shards)
+        return census._replace(beyond=max(census.asked - count, 0))
 
-def draw_uniform(
-    state: Array,
-    first: int,
-    size: int,
-    slots: int,
-    n: int,
-    drawable: int,
-    eligibility: Eligibility | None,
-    length: int,
-    replace: bool,
-) -> Array:
-    """The slots of n samples among `size` rows from slot `first`, `drawable` of which qualify.
+    def _among(self, view: View, newest: int | None) -> tuple[int, int]:
+        """The position from which on a call's samples lie, and how many there are."""
+        state, drawable = self.state, self.drawable(view)
+        count = drawable if newest is None else part_of_newest(newest, self.shard, self.shards)
+        if count >= drawable:
+            return self.gate.first(state.tail, state.head) if self.gate else state.tail, drawable
+        if self.eligibility is None:
+            return state.head - count, count
+        return _back_to(self._test(view), state.head, self.table.slots, count), count
 
-    `length` is 0 for the spec's own view.
-    """
-    out = np.empty(n, np.int32)
-    if eligibility is None and replace:
-        _draw_rows(state, first, size, slots, out)
-        return out
-    status = NO_BYTES if eligibility is None else eligibility.status
-    test: Test = (status, *_NO_CHAINS)
-    if length and isinstance(eligibility, Chains):
-        test = status, eligibility.rows, eligibility.chains, length, eligibility.tails
-    # Trying rows at random costs size / drawable tries a sample; listing them all costs size.
-    if n > drawable or (not replace and 2 * n > drawable):
-        _draw_from_list(state, first, size, slots, test, replace, out)
-    else:
-        _draw_by_trial(state, first, size, slots, test, replace, out)
-    return out
+    def _test(self, view: View) -> Test:
+        eligibility = self.eligibility
+        if view is not self.spec.view and view.span != self.spec.view.span:
+            if gated := self._gated_starts(view):
+                return gated[0], *_NO_CHAINS
+            assert isinstance(eligibility, Chains)
+            chains = eligibility.rows, eligibility.chains
+            return eligibility.status, *chains, view.span, eligibility.tails
+        return NO_BYTES if eligibility is None else eligibility.status, *_NO_CHAINS
 
 
 @kernel
@@ -72,6 +74,23 @@ def _qualifies(test: Test, slot: int) -> bool:
     if length:
         return starts_sample(rows, chains, slot, length, tails)
     return len(status) == 0 or status[slot] == ELIGIBLE
+
+
+@kernel
+def _back_to(test: Test, head: int, slots: int, count: int) -> int:
+    """The position of the sample that is `count` from the newest. There must be one."""
+    status, position = test[0], head
+    while count:
+        stop = (position - 1) % slots + 1
+        step = min(stop, count, 4096)  # so few rows cannot hold too many samples
+        if test[3]:
+            for slot in range(stop - step, stop):
+                count -= _qualifies(test, slot)
+        else:
+            for each in status[stop - step : stop]:
+                count -= each == ELIGIBLE
+        position -= step
+    return position
 
 
 @kernel

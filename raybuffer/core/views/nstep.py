@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from raybuffer.core import checks
 from raybuffer.core.errors import ConfigError
-from raybuffer.core.field import Name, field_names, label, under
+from raybuffer.core.field import Name, field_names, label
 from raybuffer.core.ring.eligibility import MAX_SPAN
 from raybuffer.core.rows.layout import Column, Layout
 from raybuffer.core.views.selection import Selection
-from raybuffer.core.views.view import Companions, Consecutive, Stored
+from raybuffer.core.views.view import Array, Consecutive, Folder, Stored
 
 
 @dataclass(frozen=True)
@@ -46,42 +47,38 @@ class NStep(Consecutive):
 
     def check_fields(self, layout: Layout) -> None:
         super().check_fields(layout)
-        for argument, names in (("sums", self.sums), ("lasts", self.lasts)):
-            for name in names:
-                if not under(name, layout.fields):
-                    raise ConfigError(
-                        f'NStep {argument} names "{label(name)}", but the fields are '
-                        f"{layout.names}. Pass {argument}=(...) to NStep."
-                    )
+        sums = self.columns_named("sums", self.sums, layout)
+        lasts = self.columns_named("lasts", self.lasts, layout)
         # A field that sums names by itself is taken out of a group in lasts.
-        lasts, named = layout.select(self.lasts), set(map(label, self.sums))
-        named -= set(map(label, self.lasts))
-        for column in layout.select(self.sums):
+        named = set(map(label, self.sums)) - set(map(label, self.lasts))
+        for column in sums:
             is_last = column in lasts and label(column.key) not in named
-            if not column.is_inline or column.dtype.kind == "c" or is_last:
+            is_plain = column.is_inline or (
+                column.mutable and not (column.axes or column.compressed)
+            )
+            if not is_plain or column.dtype.kind == "c" or is_last:
                 raise ConfigError(
                     f'NStep cannot sum field "{label(column.key)}": it must be real, of fixed '
                     f"size, not in lasts, and without compress, next_of or frames."
                 )
 
-    def fold(self, stored: Stored, selection: Selection) -> Selection:
-        """Only the summed fields are read for every step. On a device, the reader sums them."""
+    def arrange(
+        self, stored: Stored, eligibility: Any, selection: Selection, rng: Array
+    ) -> Selection:
+        """Only the summed fields are read for every step."""
         from raybuffer.core.ring.chains import ends_of  # only now: it imports Numba
 
-        steps, lasts = ends_of(selection.rows)
+        ids, rows, probabilities = selection[:3]
+        steps, lasts = ends_of(rows)
         discounts = self._powers().astype(np.float32).take(steps)
         discounts[stored.terminated(lasts)] = 0
-        selection = selection._replace(
-            rows=selection.rows[:, :1].copy(),
-            lasts=lasts[:, None],
-            discounts=discounts,
-            steps=steps,
-            spans=selection.rows,
-        )
-        return self.summed(stored, selection) if stored.device is None else selection
+        labels = {"discounts": discounts, "_steps": steps}
+        return Selection(ids, rows[:, :1].copy(), probabilities, lasts[:, None], rows, (), labels)
 
-    def step_weights(self) -> np.ndarray:
-        return self._powers()[:-1]
+    def fold(self, folder: Folder, layout: Layout, selection: Selection) -> list[Any]:
+        assert selection.others is not None
+        weights, columns = self._powers()[:-1], self.folded_columns(layout)[0]
+        return [folder.weighted_sum(column, selection.others, weights) for column in columns]
 
     @lru_cache(maxsize=64)  # noqa: B019
     def _powers(self) -> np.ndarray:
@@ -92,6 +89,3 @@ class NStep(Consecutive):
         sums = layout.select(self.sums)
         lasts = {*layout.select(self.lasts), *layout.roles.values()}
         return sums, [column for column in layout.columns if column in lasts and column not in sums]
-
-    def companions(self) -> Companions:
-        return {"discounts": lambda selection: selection.discounts}

@@ -1,17 +1,16 @@
 """What the rest of the buffer asks of a view. `import raybuffer` loads this, so Numba stays out."""
 
-from collections.abc import Callable
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
 from raybuffer.core.errors import ConfigError
-from raybuffer.core.field import Field, Name, is_float, is_single, is_text, label
+from raybuffer.core.field import Field, Name, is_single, is_text, label, under
 from raybuffer.core.ring.eligibility import Eligibility
 from raybuffer.core.rows.layout import Column, Layout
 from raybuffer.core.views.selection import Selection
 
-Companions = dict[str, Callable[[Selection], np.ndarray | None]]
+Array = np.ndarray
 
 
 class Stored(Protocol):
@@ -19,10 +18,24 @@ class Stored(Protocol):
 
     layout: Layout
     slots: int
+    ids: Array
+    flags: Array
     device: Any  # None for the host. On any other, `column` has to wait for a copy
 
-    def column(self, column: Column, rows: np.ndarray) -> np.ndarray: ...
-    def terminated(self, rows: np.ndarray) -> np.ndarray: ...
+    def column(self, column: Column, rows: Array) -> Array: ...
+    def terminated(self, rows: Array) -> Array: ...
+
+
+class Folder(Protocol):
+    """Works out one value for each sample from several rows, on the host or on a device."""
+
+    def weighted_sum(self, column: Column, rows: Array, weights: Array) -> Any:
+        """Over each sample's rows, in floats."""
+
+    def either(
+        self, where: Array, chosen: tuple[Column, Array], otherwise: tuple[Column, Array]
+    ) -> Any:
+        """Each choice is a column, and one row for each sample."""
 
 
 class View:
@@ -35,22 +48,27 @@ class View:
 
     @property
     def span(self) -> int:
-        """How many steps a full sample covers."""
+        """How many steps a sample needs, unless its trajectory ends first."""
         return 1
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        """A sample's axes in a batch, before each field's own."""
+    def shape(self) -> tuple[int | None, ...]:
+        """A sample's axes in a batch, before each field's own. None is the batch's longest."""
         return ()
 
     @property
     def steps(self) -> int:
-        """How many rows a sample has in a batch."""
-        return self.shape[0] if self.shape else 1
+        """How many rows a sample has in a batch, at least."""
+        return (self.shape[0] or 1) if self.shape else 1
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether a batch needs a mask."""
+        return False
 
     @property
     def serves_tails(self) -> bool:
-        """Whether a trajectory's last rows become short samples when it ends."""
+        """Whether a trajectory's last rows become samples when it ends."""
         return False
 
     @property
@@ -65,37 +83,46 @@ class View:
     def check_fields(self, layout: Layout) -> None:
         """Raises ConfigError if it cannot serve these fields."""
 
+    def is_too_short(self, rows: int, has_ended: bool) -> bool:
+        """Whether a piece of trajectory that stands alone is likely a mistake."""
+        return rows < self.span and not (self.serves_tails and has_ended)
+
+    def why_rows_wait(self) -> str | None:
+        """Why rows may be held and yet not be drawable, in words that follow "start no"."""
+        return None
+
     def eligibility(self, stored: Stored, takes_rows: bool) -> Eligibility | None:
         """What will track an empty ring's samples. None makes every row one as it arrives."""
         return None
 
-    def fold(self, stored: Stored, selection: Selection) -> Selection:
-        """Turns every row that the samples span into the rows and values that a batch gets."""
+    def rows_of(self, eligibility: Any, starts: Array) -> Array:
+        """The slots of the rows that these samples span, with -1 past a sample's end."""
+        return starts[:, None] if self.span == 1 else eligibility.rows_of(starts, self.span)
+
+    def arrange(
+        self, stored: Stored, eligibility: Any, selection: Selection, rng: Array
+    ) -> Selection:
+        """Says which of those rows a batch gets, which it folds, and how it is labelled."""
         return selection
 
-    def step_weights(self) -> np.ndarray:
-        """What each step counts for in a sum."""
-        return np.ones(self.span)
-
-    def summed(self, stored: Any, selection: Selection) -> Selection:
-        """Works out `sums` on the host from the `spans`, if that is still to do."""
-        if (spans := selection.spans) is None:
-            return selection
-        sums = []
-        for column in self.folded_columns(stored.layout)[0]:
-            values = stored.column(column, spans).astype(np.float64)
-            values[spans < 0] = 0
-            dtype = column.dtype if is_float(column.dtype) else np.float32
-            sums.append((np.moveaxis(values, 1, -1) @ self.step_weights()).astype(dtype))
-        return selection._replace(sums=tuple(sums), spans=None)
-
     def folded_columns(self, layout: Layout) -> tuple[list[Column], list[Column]]:
-        """The columns that `fold` puts in `sums`, and those that are read from its `lasts`."""
+        """The columns that `fold` works out, and those that are read from a sample's `lasts`."""
         return [], []
 
-    def companions(self) -> Companions:
-        """The attributes that it gives a batch, and how to work each one out."""
-        return {}
+    def fold(self, folder: Folder, layout: Layout, selection: Selection) -> list[Any]:
+        """The values of the folded columns, from the selection's `others`."""
+        return []
+
+    def columns_named(self, argument: str, names: tuple[Name, ...], layout: Layout) -> list[Column]:
+        """For `check_fields`."""
+        kind = type(self).__name__
+        for name in names:
+            if not under(name, layout.fields):
+                raise ConfigError(
+                    f'{kind} {argument} names "{label(name)}", but the fields are '
+                    f"{layout.names}. Pass {argument}=(...) to {kind}."
+                )
+        return layout.select(names)
 
 
 class Consecutive(View):
@@ -111,6 +138,11 @@ class Consecutive(View):
                 f"so it {_flag_requirement(layout.fields[key])}."
             )
 
+    def why_rows_wait(self) -> str | None:
+        if (span := self.span) == 1:
+            return None
+        return f"sample of {span} steps: each stream and episode holds back its last {span - 1}"
+
     def eligibility(self, stored: Stored, takes_rows: bool) -> Eligibility:
         from raybuffer.core.ring.chains import Chains  # only now: it imports Numba
 
@@ -125,4 +157,6 @@ def _flag_requirement(field: Field) -> str:
         return f"needs a bool or a number, not {field.dtype.name}. {remedy}"
     if not is_single(field):
         return f"needs one value a row, not shape {field.shape}. {remedy}"
+    if field.mutable:
+        return f"cannot be mutable. {remedy}"
     return "must be stored plainly. Leave out its compress, and any next_of that involves it"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from raybuffer.core import checks
 from raybuffer.core.ring.eligibility import MAX_SPAN
-from raybuffer.core.views.view import Companions, Consecutive
+from raybuffer.core.views.view import Consecutive
 
 
 @dataclass(frozen=True)
@@ -48,5 +48,6 @@ class Window(Consecutive):
     def heeds_episodes(self) -> bool:
         return not self.cross_episodes
 
-    def companions(self) -> Companions:
-        return {"mask": lambda selection: selection.rows >= 0} if self.pad else {}
+    @property
+    def is_padded(self) -> bool:
+        return self.pad

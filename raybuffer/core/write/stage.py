@@ -7,11 +7,12 @@ import numpy as np
 from torch import Tensor, bfloat16
 
 from raybuffer.core.errors import SchemaError
-from raybuffer.core.rows.checking import leaves, one_value, plain_values
+from raybuffer.core.rows.checking import leaves, left_out, one_value, plain_values
 from raybuffer.core.rows.chunk import CUT, Chunk
 from raybuffer.core.rows.encoding import encode
 from raybuffer.core.rows.gpu_values import gpu_tensors
 from raybuffer.core.rows.layout import ALIGNMENT, Layout, inline_view
+from raybuffer.core.rows.unfilled import mark_unfilled
 from raybuffer.core.transfers import Download
 from raybuffer.core.write.small_rows import packer
 
@@ -35,6 +36,7 @@ class Stage:
         ]
         self.lanes = np.zeros(room, np.int32)
         self.cut = np.zeros(room, bool)
+        self.left_out = np.zeros((room, len(layout.mutable)), bool)
         self.priorities = np.full(room, np.nan)
         self.has_priorities = False
         # The newest copy from a GPU, where each of its arrays goes, and the copy before it.
@@ -89,6 +91,8 @@ class Stage:
             staged = [column[at : at + 1] for column in self._columns]
             if largest_row(self.layout, staged) > self._budget:
                 return False
+        if self.layout.mutable:
+            self.left_out[at] = not is_flat and left_out(self.layout, row)
         self.count = at + 1
         return True
 
@@ -102,10 +106,14 @@ class Stage:
         for target, value in zip(self._columns, values, strict=True):
             target[start:stop] = value
         self.lanes[start:stop] = lanes
+        if self.layout.mutable:
+            self.left_out[start:stop] = False
         self.count = stop
         return True
 
-    def put_many(self, values: list[Any], lanes: np.ndarray, priorities: np.ndarray | None) -> None:
+    def put_many(
+        self, values: list[Any], lanes: np.ndarray, priorities: np.ndarray | None, lacks: Any
+    ) -> None:
         """Values on a GPU must be of a fixed size and sure to fit. It does not wait for them."""
         span, targets = slice(self.count, self.count + len(lanes)), []
         for target, value in zip(self._columns, values, strict=True):
@@ -117,6 +125,8 @@ class Stage:
                 self.varying_bytes += sum(array.nbytes for array in value)
             target[span] = value
         self.lanes[span] = lanes
+        if lacks is not None:
+            self.left_out[span] = lacks
         arriving = self._arriving
         if targets:
             arriving = (Download(list(gpu_tensors(values))), targets, arriving)
@@ -144,6 +154,8 @@ class Stage:
         )
         if np.count_nonzero(cut := self.cut[:rows]):
             chunk.flags[cut] |= CUT
+        if self.layout.mutable:
+            mark_unfilled(chunk, self.left_out[:rows], travels)
         return chunk
 
     def empty(self) -> None:

@@ -10,12 +10,13 @@ from typing_extensions import Self
 
 from raybuffer.core.errors import Closed, ConfigError, Error, NotReady, SchemaError
 from raybuffer.core.field import label
-from raybuffer.core.ring.ring import row_budget
-from raybuffer.core.rows.checking import many_values
+from raybuffer.core.ring.budget import row_budget
+from raybuffer.core.rows.checking import left_out, many_values
 from raybuffer.core.rows.chunk import CUT, Chunk, ending_flags, mark_firsts
 from raybuffer.core.rows.converting import to_mask, to_priorities
 from raybuffer.core.rows.gpu_values import cannot_be_refused, is_on_host, on_host, rows_at
 from raybuffer.core.rows.layout import Layout
+from raybuffer.core.rows.unfilled import mark_unfilled
 from raybuffer.core.spec import Spec
 from raybuffer.core.write.lanes import Lanes, stream_name
 from raybuffer.core.write.overlap import OverlapCheck
@@ -252,7 +253,7 @@ class Writer:
         layout, (values, lanes, given) = fitted
         if given is not None and not self._buffer._takes_priorities():
             given = None
-        self._take(layout, values, lanes, given)
+        self._take(layout, values, lanes, given, left_out(layout, rows) if layout.mutable else None)
 
     def _from_gpu(self, layout: Layout, values: list[Any], lanes: np.ndarray) -> list[Any] | Chunk:
         """A chunk that stays there; or values to stage, left there if they need not be seen now."""
@@ -263,8 +264,10 @@ class Writer:
             return values
         return on_host(layout, values)
 
-    def _take(self, layout: Layout, values: Any, lanes: np.ndarray, priorities: Any) -> None:
-        """Stages checked values, or sends them in a chunk of their own."""
+    def _take(
+        self, layout: Layout, values: Any, lanes: np.ndarray, priorities: Any, lacks: Any
+    ) -> None:
+        """Stages checked values, or sends them in a chunk of their own. `lacks` is `left_out`."""
         stage, is_chunk = self._stage, isinstance(values, Chunk)
         budget = row_budget(self._buffer._spec, layout, self._shards)
         # Rows that max_bytes may refuse go alone, or they would take earlier steps with them.
@@ -284,11 +287,13 @@ class Writer:
             keys = self._lanes.keys
             chunk = values if is_chunk else self._buffer._encode(layout, values, keys, lanes)
             chunk.priorities = priorities
+            if lacks is not None:
+                mark_unfilled(chunk, lacks, self._sink.travels)
             self._buffer._check_max_bytes(chunk)
             self._dispatch(chunk)
             return
         self._sink.expect()
-        stage.put_many(values, lanes, priorities)
+        stage.put_many(values, lanes, priorities, lacks)
         if stage.varying_bytes > CHUNK_BYTES:
             self._ready = 0
 

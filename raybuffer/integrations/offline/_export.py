@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
 import tempfile
 from collections.abc import Iterator
@@ -179,6 +180,12 @@ def _values(chunk: Chunk) -> dict[Key, Any]:
     """Each field as an array, or as a list without padding."""
     fields = {k: dataclasses.replace(v, pad=None) for k, v in flatten(chunk.layout.schema).items()}
     rows = np.arange(len(chunk), dtype=np.int32)
+    unfilled = Source(chunk.layout, *chunk.rows).unfilled(rows)
+    for column in itertools.compress(chunk.layout.mutable, map(np.any, unfilled.T)):
+        raise rb.SchemaError(
+            f'field "{label(column.key)}" is unfilled in some rows, which a dataset cannot say. '
+            f"Write it with update(), or save a checkpoint."
+        )
     selection = Selection(rows.astype(np.int64), rows[:, None])
     part = Part(Source(layout_of(nest(fields)), *chunk.rows), selection)
     values = dict(deliver(rb.Rows(), [part], Delivery())._fields)

@@ -1,21 +1,40 @@
 """Samples that were drawn together for several batches, and their copying into those batches."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from raybuffer.core.errors import CheckpointError, SchemaError
 from raybuffer.core.memory.storage import Source
 from raybuffer.core.read.parts import Part, detach
-from raybuffer.core.rows.chunk import NO_BYTES, Packed, no_refs
-from raybuffer.core.rows.layout import layout_from
+from raybuffer.core.rows.chunk import NO_BYTES, no_refs
+from raybuffer.core.rows.layout import narrowed
 from raybuffer.core.spec import Spec, View
 from raybuffer.core.views.selection import Selection
-from raybuffer.service.protocol import Samples
+from raybuffer.service.protocol import Fields, Samples
 from raybuffer.service.shared_memory import Mapping
 
 _RUN_BYTES = 1 << 20  # of batches that are copied at once
+_TRIES_UNDER_UPDATES = 8  # after which the shards are asked to send the rows
+
+
+class Read(NamedTuple):
+    spec: Spec
+    view: View
+    n: int
+    batches: int = 1  # at most
+    fields: Fields = None
+    newest: int | None = None
+    version: int | None = None  # the latest that its handle has set
+    slots: bool = False
+    is_repeatable: bool = True  # whether the shards' state alone decides what it draws
+    is_paid: bool = False  # whether another process has spent a ratio's credit on it
+    may_map: bool = False
+    device: Any = None  # the reader's, if the rows are on one
+    spares: int = 0  # for mapped samples that are evicted before they are copied
+    loan: tuple[int, int] | None = None  # the reader, and the samples that it has yet to use
 
 
 class Pool:
@@ -29,7 +48,7 @@ class Pool:
         """Mapped rows are reached through their mapping alone, so that it can let go of them."""
         self._source, self.selection, self.mapping = None if mapping else source, selection, mapping
         self.used = len(selection.ids)
-        self.oldest = int(selection.ids.min()) if mapping else 0
+        self.oldest = int(selection.oldest.min()) if mapping else 0
 
     @property
     def source(self) -> Any:
@@ -38,7 +57,7 @@ class Pool:
     @classmethod
     def of(cls, samples: Samples, mapping: Mapping | None = None, arena_bytes: int = 0) -> "Pool":
         if samples.rows is not None:
-            return cls(Source(layout_from(samples.layout), *samples.rows), samples.selection())
+            return cls(samples.source(), samples.selection())
         assert mapping is not None
         mapping.cover(arena_bytes)
         return cls(mapping.source, samples.selection(), mapping)
@@ -53,8 +72,8 @@ class Pool:
 
     def replaced(self, selection: Selection, floor: int, is_distinct: bool) -> Selection | None:
         """Puts spares in place of evicted samples, which amounts to a draw among the living."""
-        dead, spares = np.flatnonzero(selection.ids < floor), self.selection.ids[self.used :]
-        usable = spares >= floor
+        dead, spares = np.flatnonzero(selection.oldest < floor), self.selection.ids[self.used :]
+        usable = self.selection.oldest[self.used :] >= floor
         if is_distinct:
             usable &= ~np.isin(spares, selection.ids)
         chosen = self.used + np.flatnonzero(usable)[: len(dead)]
@@ -65,15 +84,18 @@ class Pool:
 
 
 class Block:
-    def __init__(self, pools: list[Pool], spec: Spec, view: View, n: int, batches: int) -> None:
-        self.pools, self.n, self.batches = pools, n, batches
+    def __init__(self, pools: list[Pool], read: Read, batches: int) -> None:
+        self.pools, self.n, self.batches, self.version = pools, read.n, batches, read.version
         self.given = 0  # the batches that a caller has had
         self.evicted = 0  # the samples that were evicted before they were copied
         self.is_mapped = any(pool.mapping for pool in pools)
-        self._spec, self._view = spec, view
-        self._layout: Any = pools[0].source.layout if pools else None
-        if any(pool.source.layout is not self._layout for pool in pools):
+        self._spec, self._view, self._fields = read.spec, read.view, read.fields
+        layouts = {pool.source.layout for pool in pools}
+        # Rows that were sent have only the fields that are wanted, and mapped ones have all.
+        self._is_uneven = len(layouts) > 1
+        if self._is_uneven and len({narrowed(each, read.fields) for each in layouts}) > 1:
             raise SchemaError("The buffer's fields were reset under this read.")
+        self._layout: Any = pools[0].source.layout if pools else None
         self._copied: tuple[int, list[Any]] = 0, []  # the first one's index, and some batches
         self._device = next((pool.source.device for pool in pools if pool.source.device), None)
 
@@ -99,46 +121,50 @@ class Block:
         """Its one batch in the form in which it travels. None if its rows were evicted."""
         if (parts := self._parts(0, self.n)) is None:
             return None
-        text = self._layout.text
-        if len(parts) == 1 and not self.is_mapped:
-            source, selection, _ = parts[0]
-            return [Samples.of(text, selection, Packed(source.records, source.refs, source.blobs))]
-        if not self._layout.outside and not self._view.needs_neighbours:
-            merged = _merged(parts, self.n)
-            return [Samples.of(text, *merged)] if self._is_whole(parts) else None
-        return [Samples.of(text, s, Packed(a.records, a.refs, a.blobs), at) for a, s, at in parts]
+        is_plain = not self._layout.outside and not self._view.needs_neighbours
+        if is_plain and (len(parts) > 1 or self.is_mapped):
+            merged = Samples.of(*_merged(parts, self.n))
+            return [merged] if self._is_whole(parts) else None
+        return [Samples.of(*part) for part in parts]
 
     def _copy_run(self) -> list[Any]:
         """Small batches are copied many at once, so that a batch costs no step for each shard."""
-        from raybuffer.core.read.assembling import assembler  # a shard must not import torch
-        from raybuffer.core.read.slicing import can_slice, sliced
+        from raybuffer.core.read.slicing import can_slice, sliced  # a shard must not import torch
 
-        layout, n, count = self._layout, self.n, 1
-        if self._device is None and can_slice(layout):
-            nbytes = n * self._view.steps * sum(column.nbytes for column in layout.columns)
+        columns, n, count = self._layout.select(self._fields), self.n, 1
+        if self._device is None and can_slice(self._view, columns):
+            nbytes = n * self._view.steps * sum(column.nbytes for column in columns)
             count = max(min(_RUN_BYTES // max(nbytes, 1), self.batches - self.given), 1)
-        assemble = assembler(layout, self._view, count * n, None)
-        beta = getattr(self._spec.sampler, "beta", 0.0)
         # The host must not even look at a torn size, so rows that have sizes are copied out first.
-        on_host = [column for column in layout.outside if column.text or self._device is None]
-        has_sizes = self.is_mapped and any(column.axes for column in on_host)
-        while (parts := self._parts(self.given * n, (self.given + count) * n)) is not None:
-            copies = (
-                [self._detached(part) for part in parts if len(part.selection.ids)]
-                if has_sizes
-                else parts
-            )
-            if has_sizes and not self._is_whole(parts):
-                continue
-            try:
-                batch = assemble([self._on_device(part) for part in copies], beta)
-            except CheckpointError:  # compressed bytes that are overwritten look damaged
-                if self._is_whole(parts):
-                    raise
-                continue
-            if has_sizes or self._is_whole(parts):
+        has_sizes = any(c.axes and (c.text or self._device is None) for c in columns)
+        detaches = self._is_uneven or (self.is_mapped and has_sizes)
+        tries = _TRIES_UNDER_UPDATES if self._layout.mutable else math.inf
+        while tries and (parts := self._parts(self.given * n, (self.given + count) * n)):
+            if (batch := self._copy(parts, count * n, detaches)) is not None:
                 return [batch] if count == 1 else sliced(batch, count)
+            tries -= 1
         return []
+
+    def _copy(self, parts: list[Part], samples: int, detaches: bool) -> Any:
+        """One batch, or None if its rows were overwritten or updated meanwhile."""
+        from raybuffer.core.read.assembling import assembler
+
+        revisions = None
+        if self._layout.mutable:
+            revisions = [pool.mapping.revisions() if pool.mapping else 0 for pool in self.pools]
+        copies = parts
+        try:
+            if detaches:
+                copies = [self._detached(part) for part in parts if len(part.selection.ids)]
+                if not self._is_whole(parts, revisions):
+                    return None
+            assemble = assembler(copies[0].source.layout, self._view, samples, self._fields)
+            batch = assemble([self._on_device(part) for part in copies], self._spec.sampler.beta)
+        except CheckpointError:  # compressed bytes that are overwritten look damaged
+            if self._is_whole(parts, revisions):
+                raise
+            return None
+        return batch if detaches or self._is_whole(parts, revisions) else None
 
     def _parts(self, start: int, stop: int) -> list[Part] | None:
         parts = [pool.part(start, stop) for pool in self.pools]
@@ -146,7 +172,7 @@ class Block:
             if pool.mapping is None or (floor := pool.mapping.floor()) <= pool.oldest:
                 continue
             selection = parts[index].selection
-            if evicted := np.count_nonzero(selection.ids < floor):
+            if evicted := np.count_nonzero(selection.oldest < floor):
                 self.evicted += int(evicted)
                 mended = pool.replaced(selection, floor, self._spec.sampler.is_distinct)
                 if mended is None:
@@ -154,19 +180,20 @@ class Block:
                 parts[index] = parts[index]._replace(selection=mended)
         return parts
 
-    def _is_whole(self, parts: list[Part]) -> bool:
-        """Whether the shards have overwritten none of the rows that were just copied."""
-        for pool, part in zip(self.pools, parts, strict=True):
+    def _is_whole(self, parts: list[Part], revisions: list[int] | None = None) -> bool:
+        """Whether the shards have changed none of the rows that were just copied."""
+        for index, (pool, part) in enumerate(zip(self.pools, parts, strict=True)):
             if pool.mapping is not None:
                 part.source.settle()
-                floor, ids = pool.mapping.floor(), part.selection.ids
+                floor, ids = pool.mapping.floor(), part.selection.oldest
                 if floor > pool.oldest and len(ids) and ids.min() < floor:
+                    return False
+                if revisions and pool.mapping.is_revised(part.selection, revisions[index]):
                     return False
         return True
 
     def _detached(self, part: Part) -> Part:
-        packed, selection = detach(part.source, self._view, part.selection)
-        return Part(Source(part.source.layout, *packed), selection, part.places)
+        return Part(*detach(part.source, self._view, part.selection, self._fields), part.places)
 
     def _on_device(self, part: Part) -> Part:
         """If some rows are mapped on a GPU, those that were sent join them there."""
@@ -177,7 +204,7 @@ class Block:
         return part._replace(source=DeviceSource.copy_of(part.source, self._device))
 
 
-def _merged(parts: Sequence[Part], n: int) -> tuple[Selection, Packed]:
+def _merged(parts: Sequence[Part], n: int) -> tuple[Source, Selection]:
     """Plain rows in one piece, since each piece costs its receiver what a small batch does."""
     ids, chances = np.empty(n, np.int64), parts[0].selection.probabilities
     records = np.empty((n, parts[0].source.layout.row_bytes), np.uint8)
@@ -188,4 +215,5 @@ def _merged(parts: Sequence[Part], n: int) -> tuple[Selection, Packed]:
         if not isinstance(chances, float):
             chances[at] = selection.probabilities
     rows = np.arange(n, dtype=np.int32)[:, None]
-    return Selection(ids, rows, chances), Packed(records, no_refs(n), NO_BYTES)
+    merged = Source(parts[0].source.layout, records, no_refs(n), NO_BYTES)
+    return merged, Selection(ids, rows, chances)

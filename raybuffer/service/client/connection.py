@@ -209,6 +209,8 @@ def _resolve(entry: _Entry, result: Any) -> None:
 def _bytes_of(request: Any) -> int:
     if isinstance(request, p.Append):
         return len(request.layout) + request.keys.nbytes + sum(a.nbytes for a in request.rows)
+    if isinstance(request, p.Revise):
+        return len(request.layout) + request.ids.nbytes + sum(a.nbytes for a in request.rows)
     if isinstance(request, p.Fulfil) and isinstance(request.value, p.Dealt):
         return sum(array.nbytes for part in request.value.parts for array in part.rows or ())
     return 24 * len(request.ids) if isinstance(request, p.Prioritize) else 0

@@ -7,15 +7,15 @@ repeatable, or no row may come twice in a batch, nothing is guessed: the first r
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from raybuffer.core.read.splitting import Split, by_chance, distinct_sizes, fractions_of, shuffled
-from raybuffer.core.ring.limit import Census, lacking, total
-from raybuffer.core.spec import Rows, Spec, Uniform, View, device_of
+from raybuffer.core.ring.limit import Census, lacking, part_of_newest, total
+from raybuffer.core.spec import Rows, Spec, Uniform, device_of
 from raybuffer.service import protocol as p
-from raybuffer.service.client.block import Block, Pool
+from raybuffer.service.client.block import Block, Pool, Read
 from raybuffer.service.client.client import Client
 from raybuffer.service.client.news import News
 
@@ -25,24 +25,11 @@ BLOCK_BYTES = 28 << 20
 _PLAIN = Rows(), Uniform()
 
 
-class Read(NamedTuple):
-    spec: Spec
-    view: View
-    n: int
-    batches: int = 1  # at most
-    slots: bool = False
-    is_repeatable: bool = True  # whether the shards' state alone decides what it draws
-    is_paid: bool = False  # whether another process has spent a ratio's credit on it
-    may_map: bool = False
-    device: Any = None  # the reader's, if the rows are on one
-    spares: int = 0  # for mapped samples that are evicted before they are copied
-    loan: tuple[int, int] | None = None  # the reader, and the samples that it has yet to use
-
-
 def needs_no_shard(spec: Spec) -> bool:
     """Whether a reader can draw alone. A seed or a ratio needs the shard's generator or balance."""
     is_plain = (spec.view, spec.sampler) == _PLAIN and not device_of(spec.storage)
-    return is_plain and spec.seed is None and spec.limit.samples_per_insert is None
+    is_unlimited = spec.limit.samples_per_insert is None and spec.limit.max_lag is None
+    return is_plain and is_unlimited and spec.seed is None
 
 
 class Drawing:
@@ -74,9 +61,15 @@ class Drawing:
             client.background.soon(self._news.claim, *client.connections)
             return None
         tails, sizes = zip(*(mapping.extent() for mapping in mappings), strict=True)
-        if (held := sum(sizes)) < max(mappings[0].spec.limit.min_size, 1):
+        if sum(sizes) < max(mappings[0].spec.limit.min_size, 1):
             return None
-        batches, pools = self.most_batches(read), []
+        if read.newest is not None:
+            parts = [part_of_newest(read.newest, i, client.shards) for i in range(client.shards)]
+            tails = tuple(
+                t + max(s - part, 0) for t, s, part in zip(tails, sizes, parts, strict=True)
+            )
+            sizes = tuple(map(min, sizes, parts))
+        batches, pools, held = self.most_batches(read), [], sum(sizes)
         split = by_chance(client.rng, np.array(sizes) / held, batches * n)
         for mapping, tail, size, used, places in zip(mappings, tails, sizes, *split, strict=True):
             if used:
@@ -84,7 +77,7 @@ class Drawing:
                 selection = mapping.rows_at(tail + offsets.astype(np.int64), 1 / held)
                 pools.append(Pool(mapping.source, selection, mapping))
                 pools[-1].used, pools[-1].places = used, places
-        return Block(pools, read.spec, read.view, n, batches)
+        return Block(pools, read, batches)
 
     def plain_mappings(self) -> list[Any] | None:
         """Every shard's, if a reader can draw from them alone."""
@@ -97,11 +90,12 @@ class Drawing:
         return mappings if needs_no_shard(mappings[0].spec) else None  # type: ignore[union-attr]
 
     def most_batches(self, read: Read) -> int:
-        client, row_bytes = self._client, 16
+        client, row_bytes, steps = self._client, 16, read.view.steps
         for each in client.connections if read.batches > 1 else ():
+            steps = max(steps, each.reply.steps)
             if not (read.may_map and client.mappings.get(each.index, read.device)):
                 row_bytes = max(row_bytes, each.reply.row_bytes)
-        return max(min(read.batches, BLOCK_BYTES // (row_bytes * read.n * read.view.steps)), 1)
+        return max(min(read.batches, BLOCK_BYTES // (row_bytes * read.n * steps)), 1)
 
     def generator(self, read: Read, whole: Census, place: int = 0) -> np.random.Generator:
         """Seeded by the shards' own state, so that a read is the same whoever plans it."""
@@ -132,7 +126,7 @@ class Drawing:
                 return None
         if read.may_map:
             await client.mappings.follow({i: each.token for i, each in drawn.items()}, read.device)
-        return Block(_arranged(pools, split, fractions), spec, read.view, n, batches)
+        return Block(_arranged(pools, split, fractions), read, batches)
 
     async def _ask(
         self, read: Read, sizes: dict[int, list[int]], pools: Any = None
@@ -143,9 +137,9 @@ class Drawing:
         mappings = {i: client.mappings.get(i, read.device) if read.may_map else None for i in sizes}
         for index, mapping in mappings.items():
             spares = math.ceil(read.spares / client.shards) if mapping else 0
-            requests[index] = p.Draw(
-                sizes[index], spares, view, mapping.token if mapping else None, read.slots
-            )
+            terms = read.slots, read.fields, read.newest, read.version
+            token = mapping.token if mapping else None
+            requests[index] = p.Draw(sizes[index], spares, view, token, *terms)
         drawn = await client.ask_each(requests)
         await self._news.catch_up(client.connections)
         for index, each in drawn.items():

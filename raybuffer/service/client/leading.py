@@ -15,8 +15,8 @@ from raybuffer.core.spec import Spec, View
 from raybuffer.core.stats import ShardStats, Stats
 from raybuffer.service import protocol as p
 from raybuffer.service.client import results
+from raybuffer.service.client.block import Read
 from raybuffer.service.client.client import Client
-from raybuffer.service.client.drawing import Read
 from raybuffer.service.client.news import News
 from raybuffer.service.client.planner import Planner
 from raybuffer.service.client.sender import Sender
@@ -45,16 +45,24 @@ class Leading:
         """For what the handle's own process has done: a write, or a read of a queue."""
         if view is not None and delivery is not None:
             return results.batch(view, self._promised.parts, delivery)
-        return self._promised and results.ids(self._promised.ids)
+        promised = self._promised
+        return results.ids(promised.ids) if isinstance(promised, p.Ids) else promised
 
     async def sample(
-        self, n: int, view: View | None, timeout: float | None, delivery: Delivery
+        self,
+        n: int,
+        view: View | None,
+        timeout: float | None,
+        delivery: Delivery,
+        newest: int | None,
+        version: int | None,
     ) -> Any:
         """Under a ratio, the handle has already paid."""
         spec, sender = self._spec, Sender(self._client, self._news, self._spec)
         is_paid = spec.limit.samples_per_insert is not None
         planner = Planner(self._client, sender, self._news)
-        read = Read(spec, view or spec.view, n, slots=delivery.slots, is_paid=is_paid)
+        terms = delivery.fields, newest, version, delivery.slots
+        read = Read(spec, view or spec.view, n, 1, *terms, is_paid=is_paid)
         try:
             block = await planner.insist(planner.attempt, read, Wait(timeout))
         except Error:

@@ -11,11 +11,12 @@ import numpy as np
 from raybuffer.core.errors import DataLost
 from raybuffer.core.read.splitting import distinct_sizes, shuffled
 from raybuffer.core.ring.limit import Census, batches_allowed, lacking, total, why_read_waits
+from raybuffer.core.spec import Spec
 from raybuffer.service import protocol as p
 from raybuffer.service.client.admission import is_limited
-from raybuffer.service.client.block import Block, Pool
+from raybuffer.service.client.block import Block, Pool, Read
 from raybuffer.service.client.client import Client
-from raybuffer.service.client.drawing import Drawing, Read
+from raybuffer.service.client.drawing import Drawing
 from raybuffer.service.client.news import News
 from raybuffer.service.client.sender import Sender
 from raybuffer.service.wait import Wait
@@ -100,7 +101,7 @@ class Planner:
         def may_be_ready(now: Census) -> bool:
             if now.wanted < wanted or any(map(self._news.is_new, client.connections)):
                 return True
-            if read.view != spec.view:  # whose samples the counts do not show
+            if read.view != spec.view or read.newest:  # whose samples the counts do not show
                 return (now.size, now.made, now.drawn) != (seen.size, seen.made, seen.drawn)
             if read.is_paid:
                 return not lacking(spec, now, read.n)
@@ -143,13 +144,14 @@ class Planner:
         bookkeeper = client.bookkeeper()
         tally = p.Tally(batches * read.n, loan=loan if bookkeeper is client.lender else None)
         await client.ask_each({bookkeeper.index: tally})
-        return Block([], read.spec, read.view, read.n, batches)
+        return Block([], read, batches)
 
     async def _take(self, read: Read) -> Outcome:
         """What is taken joins the leftovers at once, so that no failure here loses a row."""
         client, spec, n = self._client, read.spec, read.n
         while True:
             censuses = await self.drawing.count(read)
+            self._drop_stale(spec)
             whole = self._with_leftovers(total(censuses))
             most = self.drawing.most_batches(read) if client.shards == 1 else 1
             if not (batches := batches_allowed(spec, whole, n, most)):
@@ -169,7 +171,20 @@ class Planner:
                 split = shuffled(mixer, np.array([[pool.used for pool in pools]]))
                 for pool, places in zip(pools, split.places, strict=True):
                     pool.places = places
-                return Block(pools, spec, read.view, n, batches)
+                return Block(pools, read, batches)
+
+    def _drop_stale(self, spec: Spec) -> None:
+        """Leftovers have left their shards, and so must expire here."""
+        version, leftovers = self._sender.version, self._client.leftovers
+        if version is None or spec.limit.max_lag is None or not (before := self._left()):
+            return
+        least = version - spec.limit.max_lag
+        for index, pool in enumerate(leftovers):
+            is_fresh = pool.selection.labels["_versions"] >= least
+            leftovers[index] = Pool(pool.source, pool.selection.take(is_fresh))
+        leftovers[:] = [pool for pool in leftovers if pool.used]
+        if expired := before - self._left():
+            self._sender.tally(p.Tally(expired=expired))
 
     def _left(self) -> int:
         return sum(pool.used for pool in self._client.leftovers)

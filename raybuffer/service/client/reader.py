@@ -13,9 +13,8 @@ from raybuffer.core.read.batches import Batches
 from raybuffer.core.spec import Spec, device_of
 from raybuffer.service import protocol as p
 from raybuffer.service.client.background import Errand
-from raybuffer.service.client.block import Block
+from raybuffer.service.client.block import Block, Read
 from raybuffer.service.client.client import SILENCE_SECONDS, Client
-from raybuffer.service.client.drawing import Read
 from raybuffer.service.client.mappings import may_map
 from raybuffer.service.client.news import News
 from raybuffer.service.client.planner import Outcome, Planner, why_waiting
@@ -59,6 +58,7 @@ class Reader(Batches):
         )
         self._id = secrets.randbits(62)
         self._block: Block | None = None
+        self._outdated: tuple[Block, ...] = ()  # drawn before `set_version`, newest first
         self._errand: Errand[Outcome] | None = None
         self._closing: Errand[None] | None = None
         self._is_ahead = False  # whether the errand was started before its block was needed
@@ -100,7 +100,7 @@ class Reader(Batches):
         """May be repeated, by a caller that was interrupted."""
         with self._lock:
             if not self._is_closed:
-                work = partial(self._give_back, self._block, self._errand)
+                work = partial(self._give_back, (self._block, *self._outdated), self._errand)
                 self._closing, self._is_closed = Errand(self._client.background, work), True
             if (closing := self._closing) is not None and self._client.ended is None:
                 closing.wait(SILENCE_SECONDS)
@@ -109,20 +109,24 @@ class Reader(Batches):
     def release(self) -> None:
         """Lets go of the shards' memory."""
         self._block = self._errand = self._closing = None
+        self._outdated = ()
 
     def loan(self) -> tuple[int, int] | None:
         """Under a ratio, the samples that it has paid for and not used, in case it dies."""
         if self._is_closed or self._read.spec.limit.samples_per_insert is None:
             return None
-        block, errand = self._block, self._errand
-        ahead = errand.outcome() if errand else None
-        return self._id, sum(each.unused for each in (block, ahead) if isinstance(each, Block))
+        errand = self._errand
+        blocks = self._block, *self._outdated, errand.outcome() if errand else None
+        return self._id, sum(each.unused for each in blocks if isinstance(each, Block))
 
     def _peek(self) -> Batch | None:
         if self._client.ended is not None or self._news.untold:
             self._client.check()
             self._news.tell()
         if (block := self._block) is None or block.given == block.batches:
+            return None
+        if block.version != self._sender.version:
+            self._block, self._outdated = None, (block, *self._outdated)
             return None
         if self._may_ask_ahead:
             self._ask_ahead(block.batches - block.given - 1)
@@ -144,6 +148,9 @@ class Reader(Batches):
         self._client.check()
         self._adapt()
         if (errand := self._errand) is None:
+            if blocks := self._outdated:  # only now, so that a queue's samples go back in order
+                self._outdated = ()
+                self._client.background.soon(self._undo_all, blocks)
             most = self._size if self._prefetch is None else min(self._size, self._prefetch + 1)
             read = self._next_read(most, 0)
             is_plain = read.may_map and self._sender.is_idle
@@ -162,12 +169,17 @@ class Reader(Batches):
                 wait.check(partial(why_waiting, self._read, seen))
         return None
 
+    def _undo_all(self, blocks: tuple[Block, ...]) -> None:
+        for block in blocks:
+            self._planner.undo(self._read, block)
+
     def _next_read(self, batches: int, left: int) -> Read:
         read, has_ratio = self._read, self._read.spec.limit.samples_per_insert is not None
         return read._replace(
             batches=batches,
             may_map=read.may_map and not self._blocks_unmapped,
             spares=self._spares,
+            version=self._sender.version,
             loan=(self._id, left * read.n) if has_ratio else None,
         )
 
@@ -204,13 +216,13 @@ class Reader(Batches):
         self._spares = max(3 * block.evicted, self._spares * 7 // 8, 64 * block.is_mapped)
         self._block = None
 
-    async def _give_back(self, block: Block | None, errand: Errand[Outcome] | None) -> None:
+    async def _give_back(self, held: tuple[Any, ...], errand: Errand[Outcome] | None) -> None:
         """The credit of what was drawn ahead returns. Rows that it was told to prefetch do not."""
         spec, ahead = self._read.spec, None
         if errand is not None:
             await asyncio.wait([errand.task()])
             ahead = self._planner.salvage(errand.task())
-        blocks = [each for each in (block, ahead) if isinstance(each, Block) and each.unused]
+        blocks = [each for each in (*held, ahead) if isinstance(each, Block) and each.unused]
         unused = sum(each.unused for each in blocks)
         if not spec.sampler.takes_rows:
             self._planner.refund(unused, (self._id, 0) if spec.limit.samples_per_insert else None)

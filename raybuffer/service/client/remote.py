@@ -30,8 +30,9 @@ from raybuffer.service import protocol as p
 from raybuffer.service.client import results
 from raybuffer.service.client.admission import is_limited
 from raybuffer.service.client.background import Errand
+from raybuffer.service.client.block import Read
 from raybuffer.service.client.client import Client
-from raybuffer.service.client.drawing import Read, needs_no_shard
+from raybuffer.service.client.drawing import needs_no_shard
 from raybuffer.service.client.earlier import EarlierReads
 from raybuffer.service.client.leading import Job, Leading, declare
 from raybuffer.service.client.mappings import may_map
@@ -82,7 +83,7 @@ class Remote(Verbs):
 
     def _start(self, spec: Spec) -> None:
         self._use(spec)
-        self._midway = set()
+        self._midway, self._version = set(), None
         self._sender = Sender(self._client, self._news, spec)
         self._routing = Routing(self._client, self._sender, spec)
         self._planner = Planner(self._client, self._sender, self._news)
@@ -211,7 +212,7 @@ class Remote(Verbs):
                 client.link.silence(promise.ref)
                 if outcome.kind != Closed.__name__:
                     logger.warning("A write failed: %s", outcome.text)
-            if isinstance(content, p.Change):
+            if isinstance(content, p.Clear | p.Reset | p.Restore):
                 client.leftovers.clear()
             client.promises.keep(promise, outcome)
 
@@ -266,6 +267,17 @@ class Remote(Verbs):
             self._client.background.soon(self._sender.flush)
             self._sender.wait_below(math.inf, MOST_UNACKNOWLEDGED_BYTES, None, "")
 
+    def _revise(self, chunk: Chunk) -> Any:
+        self._check()
+        self._wait_for_room(None)
+        return self._change(chunk.owned(), chunk.nbytes)
+
+    def _set_version(self, version: int) -> Any:
+        self._check()
+        if self._spec.limit.max_lag is not None:
+            self._sender.version = version
+        return self._change(p.SetVersion(version))
+
     def _writer(self, streams: int | None, timeout: float | None) -> Writer:
         self._check()
         writer = Writer(self, streams, self._shards)
@@ -274,13 +286,16 @@ class Remote(Verbs):
 
     # Reading
 
-    def _draw(self, n: int, view: View, timeout: float | None, delivery: Delivery) -> Any:
+    def _draw(
+        self, n: int, view: View, newest: int | None, timeout: float | None, delivery: Delivery
+    ) -> Any:
         self._check()
         spec, delivery = self._spec, results.for_wire(delivery)
-        read = Read(spec, view, n, slots=delivery.slots)
+        read = Read(spec, view, n, 1, delivery.fields, newest, self._sender.version, delivery.slots)
         if self._draws_alone and not delivery.slots and (parts := self._draw_mapped(read)):
             return self._client.link.put(results.batch(view, parts, delivery))
-        job: Any = "sample", n, None if view is spec.view else view, timeout, delivery
+        own_view = None if view is spec.view else view
+        job: Any = "sample", n, own_view, timeout, delivery, newest, read.version
         if not is_limited(spec):
             return self._read(*job, timeout=timeout)
         job = ("pass_on", view, delivery) if spec.sampler.takes_rows else job
@@ -337,8 +352,16 @@ class Remote(Verbs):
         return self._read("ids", drawable)
 
     def _batches(
-        self, n: int, prefetch: int | None, device: str | None, timeout: float | None
+        self,
+        n: int,
+        newest: int | None,
+        prefetch: int | None,
+        timeout: float | None,
+        delivery: Delivery,
     ) -> Batches:
         self._check()
-        read = Read(self._spec, self._spec.view, n)
+        read, device = (
+            Read(self._spec, self._spec.view, n, 1, delivery.fields, newest),
+            delivery.device,
+        )
         return Reader(self._client, self._sender, self._news, read, prefetch, device, timeout)

@@ -14,10 +14,8 @@ import numpy as np
 from ray import cloudpickle
 from ray.exceptions import RayTaskError
 
-from raybuffer.core.memory.storage import Source
 from raybuffer.core.read.parts import Part
 from raybuffer.core.read.requests import Delivery
-from raybuffer.core.rows.layout import layout_from
 from raybuffer.core.spec import View
 from raybuffer.service.protocol import Samples
 
@@ -64,7 +62,7 @@ def _open_batch(view: View, parts: list[Any], delivery: Delivery, evicted: int) 
 
     if delivery.finish is not None:
         delivery = delivery._replace(finish=pickle.loads(delivery.finish))
-    opened = [Part(Source(layout_from(s.layout), *s.rows), s.selection(), s.places) for s in parts]
+    opened = [Part(each.source(), each.selection(), each.places) for each in parts]
     if delivery.caller is not None and delivery.caller[0] == _PROCESS:
         delivery = delivery._replace(device=delivery.caller[1])
     try:

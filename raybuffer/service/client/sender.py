@@ -34,7 +34,10 @@ _WHILE_DOWN = 4  # times a bound may be unacknowledged while a shard is down
 
 @dataclass(eq=False)
 class Parcel:
-    """A chunk, or a change for every shard. `on_done` is given `Ids`, a `Failure` or None."""
+    """A chunk, or a change for every shard. A chunk that has ids is an update of their rows.
+
+    `on_done` is given a `Failure`, or else `Ids`, an update's count or None.
+    """
 
     content: Chunk | p.Change | None  # None once it has been started
     on_done: Callable[[Any], None]
@@ -53,6 +56,7 @@ class Sender:
     def __init__(self, client: Client, news: News, spec: Spec, is_writer: bool = False) -> None:
         self._client, self._news, self._spec, self._is_writer = client, news, spec, is_writer
         self.router: Router | None = None  # with several shards, from the first chunk on
+        self.version: int | None = None  # the latest that its handle has set
         self.open_streams: list[set[int]] = [set() for _ in range(client.shards)]
         self._new: deque[Parcel | Update] = deque()
         self._tallies: deque[p.Tally] = deque()
@@ -161,6 +165,8 @@ class Sender:
             return
         if not isinstance(content, Chunk):
             sent = [(self._submit(i, content, 0), None) for i in range(self._client.shards)]
+        elif content.ids is not None:
+            sent = [(self._revise(i, piece), None) for i, piece in self._by_owner(content)]
         elif self._admission is None:
             sent = [(self._append(i, piece), rows) for i, rows, piece in self._route(content)]
         else:
@@ -201,6 +207,16 @@ class Sender:
         result = self._submit(shard, append, chunk.nbytes, self._is_writer and is_bare, wait, first)
         result.add_done_callback(partial(self._appended, shard, append))
         return result
+
+    def _by_owner(self, chunk: Any) -> list[tuple[int, Chunk]]:
+        owners = shards_of(chunk.ids, self._client.shards)
+        shards = np.unique(owners[chunk.ids != -1]).tolist() if self._client.shards > 1 else []
+        if len(shards) < 2:
+            return [(shards[0] if shards else self._client.lead(), chunk)]
+        return [(shard, chunk.take(np.flatnonzero(owners == shard))) for shard in shards]
+
+    def _revise(self, shard: int, chunk: Any) -> asyncio.Future[Any]:
+        return self._submit(shard, p.Revise(chunk.layout.text, chunk.rows, chunk.ids), chunk.nbytes)
 
     def _start_updates(self, updates: list[Any]) -> None:
         ids, priorities = (np.concatenate([each[i] for each in updates]) for i in range(2))
@@ -274,12 +290,13 @@ def _in_parts(chunk: Chunk, spec: Spec, shards: int) -> list[Chunk]:
     return parts
 
 
-def _outcome(sent: list[tuple[Any, Any]], rows: int | None) -> p.Failure | p.Ids | None:
+def _outcome(sent: list[tuple[Any, Any]], rows: int | None) -> p.Failure | p.Ids | int | None:
     for result, _ in sent:
         if isinstance(result.result(), p.Failure):
             return result.result()
     if rows is None:
-        return None
+        counts = [result.result() for result, _ in sent]
+        return sum(counts) if type(counts[0]) is int else None
     ids = np.empty(rows, np.int64)
     for result, index in sent:
         places = np.arange(rows) if index is None else index
@@ -288,6 +305,6 @@ def _outcome(sent: list[tuple[Any, Any]], rows: int | None) -> p.Failure | p.Ids
 
 
 def _summed(tallies: list[p.Tally]) -> p.Tally:
-    names = "sampled", "rejected_writes", "read_wait_seconds", "write_wait_seconds"
+    names = "sampled", "rejected_writes", "read_wait_seconds", "write_wait_seconds", "expired"
     sums: Any = {name: sum(getattr(each, name) for each in tallies) for name in names}
     return p.Tally(**sums, ids=next((t.ids for t in reversed(tallies) if t.ids is not None), None))

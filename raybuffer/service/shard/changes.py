@@ -36,6 +36,10 @@ class Changes:
         match change:
             case p.Append():
                 return self._append(change, client)
+            case p.Revise():
+                return self._revise(change)
+            case p.SetVersion():
+                ring.set_version(change.version)
             case p.Prioritize():
                 ids = to_ids(change.ids)
                 priorities = to_priorities(change.priorities, ids.shape)
@@ -103,6 +107,13 @@ class Changes:
             durable.needs_summary = True
         return p.Stored(first, was_cut=bool(lapsed))
 
+    def _revise(self, revise: p.Revise) -> int:
+        chunk = revise.chunk()
+        chunk.ids, layout = to_ids(revise.ids), chunk.layout
+        if layout.mutable != layout.columns or not is_sound(chunk) or (chunk.rows.refs < 0).any():
+            raise SchemaError("An update's arrays do not fit each other. Nothing was stored.")
+        return self._durable.ring.update(chunk, is_shared=True)
+
     def _admit(self, rows: int, elsewhere: Census | None) -> None:
         ring = self._durable.ring
         if elsewhere is not None:
@@ -120,7 +131,7 @@ class Changes:
         if not (samples := min(take.samples, ring.drawable())):
             return None
         reading.check_size(ring, ring.spec.view, samples)
-        selection = ring.draw(samples, ring.spec.view)
+        selection = ring.draw(samples, ring.spec.view, ring.rng)
         ring.state.sampled += samples
         self.meter.drew(selection.ids)
         return reading.copied(ring, ring.spec.view, selection)
@@ -133,6 +144,7 @@ class Changes:
             ring.state.sampled += tally.sampled
             ring.state.drawn += tally.sampled
         ring.state.rejected_writes += tally.rejected_writes
+        ring.state.expired += tally.expired
         self.meter.read_wait_seconds += tally.read_wait_seconds
         self.meter.write_wait_seconds += tally.write_wait_seconds
         if tally.loan is not None:

@@ -24,7 +24,8 @@ COUNTERS = {
     "sampled": "Samples drawn",
     "read_wait_seconds": "Time that reads have waited",
     "write_wait_seconds": "Time that writes have waited",
-    "stale_updates": "Priority updates for rows already evicted",
+    "stale_updates": "Updates for rows already evicted",
+    "expired": "Samples that became too old under max_lag",
     "rejected_writes": "Writes that were refused",
 }
 
@@ -85,6 +86,7 @@ class Meter:
             "read_wait_seconds": self.read_wait_seconds,
             "write_wait_seconds": self.write_wait_seconds,
             "stale_updates": state.stale_updates,
+            "expired": state.expired,
             "rejected_writes": state.rejected_writes,
         }
 

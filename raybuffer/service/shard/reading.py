@@ -1,7 +1,5 @@
 """A shard's answers to reads that take nothing from it."""
 
-from typing import Any
-
 import numpy as np
 
 from raybuffer.core.errors import ConfigError
@@ -12,7 +10,7 @@ from raybuffer.core.ring.ring import Ring
 from raybuffer.core.rows.converting import to_ids
 from raybuffer.core.spec import View, view_for_call
 from raybuffer.core.views.selection import Selection, concatenate
-from raybuffer.service.protocol import Draw, Drawn, Find, Found, Samples
+from raybuffer.service.protocol import Draw, Drawn, Fields, Find, Found, Samples
 from raybuffer.service.shared_memory import token_of
 
 
@@ -22,51 +20,50 @@ def draw(ring: Ring, request: Draw, spare_rng: np.ndarray) -> Drawn:
     view = spec.view
     if request.view is not None:
         view = view_for_call(spec, type(view)(**request.view))
-    census, is_distinct = ring.census(view), spec.sampler.is_distinct
+    newest, is_distinct = request.newest or None, spec.sampler.is_distinct
+    census = ring.census(view, newest)
+    if request.fields is not None and ring.layout is not None:
+        ring.layout.select(request.fields)  # so that a wrong name takes nothing from a queue
     token = None if ring.layout is None else token_of(ring)
     if sizes and spec.sampler.takes_rows:
         raise ConfigError("The buffer was reset under this read, and is now a queue.")
     # A lone shard knows that the read cannot go ahead, and leaves its seeded order alone.
     least = max(spec.limit.min_size if ring.shards == 1 else 1, 1)
-    if not sizes or census.asked < max(least, *(sizes if is_distinct else [1])):
+    if not sizes or census.asked < least or (is_distinct and census.among < max(sizes)):
         return Drawn(census, None, token)
     check_size(ring, view, sum(sizes) + request.spares, is_mapped=request.mapped == token)
-    spares = min(request.spares, census.asked) if is_distinct else request.spares
+    spares = min(request.spares, census.among) if is_distinct else request.spares
     if spec.seed is None and not is_distinct:
         sizes, spares = [sum(sizes) + spares], 0
-    selections = [ring.draw(size, view) for size in sizes]
-    selections += [ring.draw(spares, view, spare_rng)] if spares else []
+    selections = [ring.draw(size, view, ring.rng, newest) for size in sizes]
+    selections += [ring.draw(spares, view, spare_rng, newest)] if spares else []
     selection, storage = concatenate(selections), ring.table.storage
     if request.mapped != token:
         selection = with_slots(ring, selection) if request.slots else selection
-        return Drawn(census, copied(ring, view, selection), token)
+        return Drawn(census, copied(ring, view, selection, request.fields), token)
     storage.settle()
-    return Drawn(
-        census, Samples.of(storage.layout.text, selection, None), token, len(storage.blobs)
-    )
+    return Drawn(census, Samples.of(storage, selection, is_mapped=True), token, len(storage.blobs))
 
 
 def find(ring: Ring, request: Find) -> Found:
     keys = None if request.keys is None else to_ids(request.keys)
     asked = Fetch(keys, request.by_slot, request.as_samples)
-    selection, answered, evicted = fetch(ring, asked)
+    selection, answered, evicted = fetch(ring, asked, request.fields)
     if selection is None:
         return Found(None, answered, evicted)
-    wanted = None if request.fields is None else ring.table.storage.layout.select(request.fields)
     view = fetched_view(ring.spec.view, asked)
     check_size(ring, view, len(selection.ids))
-    return Found(copied(ring, view, selection, wanted), answered, evicted)
+    return Found(copied(ring, view, selection, request.fields), answered, evicted)
 
 
-def copied(ring: Ring, view: View, selection: Selection, wanted: Any = None) -> Samples:
-    rows, selection = detach(ring.table.storage, view, selection, wanted)
-    return Samples.of(ring.table.storage.layout.text, selection, rows)
+def copied(ring: Ring, view: View, selection: Selection, fields: Fields = None) -> Samples:
+    return Samples.of(*detach(ring.table.storage, view, selection, fields))
 
 
 def check_size(ring: Ring, view: View, samples: int, is_mapped: bool = False) -> None:
     """Running out of memory would kill the shard, and the client would then repeat the call."""
     row_bytes = 16 if is_mapped else ring.nbytes // max(ring.size, 1)
-    nbytes, most = samples * view.steps * row_bytes, room_for_rows().nbytes // 4
+    nbytes, most = samples * ring.steps(view) * row_bytes, room_for_rows().nbytes // 4
     if nbytes > most:
         raise ConfigError(
             f"This read needs {size_text(nbytes)} from one shard, over the limit of "

@@ -61,9 +61,8 @@ class Shard:
                 else:
                     results.append(self.apply(request, Ticket(call.client, call.first, number)))
         ring, loss = self.ring, self.durable.loss
-        return p.Reply(
-            results, ring.census(), ring.nbytes // max(ring.size, 1), loss[0] if loss else 0
-        )
+        sizes = ring.nbytes // max(ring.size, 1), ring.steps(ring.spec.view)
+        return p.Reply(results, ring.census(), *sizes, loss[0] if loss else 0)
 
     def apply(self, change: p.Change, ticket: Ticket | None = None) -> p.Result:
         """Every change comes this way, and is committed with its receipt before it is answered."""
@@ -102,6 +101,8 @@ class Shard:
         ring, changes = self.ring, self.changes
         match question:
             case p.Draw():
+                if question.version is not None and question.version > ring.state.version:
+                    self.apply(p.SetVersion(question.version))
                 drawn = reading.draw(ring, question, self._spare_rng)
                 if drawn.samples is not None:
                     changes.meter.drew(drawn.samples.columns[0])
