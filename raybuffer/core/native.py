@@ -106,6 +106,12 @@ def address(array: np.ndarray) -> Any:
 
 
 @kernel
+def barrier() -> None:
+    """No load or store moves across it, as other processes see them."""
+    fence()
+
+
+@kernel
 def publish(words: np.ndarray, index: int, value: int) -> None:
     """Stores a word that other processes see before anything written after it."""
     words[index] = value

@@ -24,7 +24,7 @@ from raybuffer.core.memory.storage import (
     Source,
     table_places,
 )
-from raybuffer.core.native import observe, publish
+from raybuffer.core.native import barrier, observe, publish
 from raybuffer.core.ring.ring import Ring
 from raybuffer.core.rows.chunk import NO_BYTES
 from raybuffer.core.rows.layout import layout_of
@@ -138,7 +138,7 @@ class Mapping:
 
     def is_revised(self, selection: Selection, revisions: int) -> bool:
         """Whether a later update than that has begun on any row that the samples read."""
-        observe(self.header, REVISIONS)  # for its fence
+        barrier()
         named = selection.rows, selection.lasts, selection.others
         return any(
             self._stamps[rows[rows >= 0]].max(initial=0) > revisions

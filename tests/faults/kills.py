@@ -8,7 +8,8 @@ from stat import S_ISREG
 
 import psutil
 
-from raybuffer.service.protocol import Append, Take
+from raybuffer.core.checkpoint.save import Snapshot
+from raybuffer.service.protocol import Append, Revise, Take
 from raybuffer.service.recipe import find_actor
 from tests.faults.rows import PATIENCE, get
 
@@ -76,19 +77,38 @@ def files_of(process):
 
 
 def kill_after_commit(replay, index, calls):
-    """Has the shard die when the last of some writes and takes is applied, but not yet answered."""
+    """Has the shard die when the last of some changes of rows is applied, but not yet answered."""
 
     def arm(host):
         apply, counted = host.shard.apply, []
 
         def apply_and_count(change, ticket=None):
             result = apply(change, ticket)
-            counted.extend([change] if isinstance(change, Append | Take) else [])
+            counted.extend([change] if isinstance(change, Append | Revise | Take) else [])
             if len(counted) == calls:
                 os.kill(os.getpid(), signal.SIGKILL)
             return result
 
         host.shard.apply = apply_and_count
+
+    inside(shard_of(replay, index), arm)
+
+
+def stall_next_save(replay, index, gate):
+    """The shard's next save stops after one file, which creates `gate`, until that is removed."""
+
+    def arm(_):
+        write = Snapshot._write
+
+        def write_and_wait(*arguments):
+            Snapshot._write = write
+            file = write(*arguments)
+            gate.touch()
+            while gate.exists():
+                time.sleep(0.01)
+            return file
+
+        Snapshot._write = write_and_wait
 
     inside(shard_of(replay, index), arm)
 

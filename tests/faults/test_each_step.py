@@ -26,25 +26,41 @@ PARTS = schema() | {
     "stack": rb.Field((3, 4), "int64", frames=3),
     "varying": rb.Field((None,), "int64"),
 }
+MUTABLE = PARTS | {
+    "latent": rb.Field((700,), "int64", mutable=True),
+    "tokens": rb.Field((None,), "int64", mutable=True),
+}
+VERSIONED = schema() | {"version": rb.Field((), "int64")}
+
+
+def mutable_values(numbers):
+    tokens = [np.full(500 * (number % 3), number) for number in numbers]
+    return {"latent": rows(numbers, words=700)["echo"], "tokens": tokens}
 
 
 def rows_for(spec, numbers):
     numbers = np.array(numbers)
-    made = rows(numbers) | {
-        "reward": numbers.astype(np.float32),
-        "stack": rows(numbers[:, None] + np.arange(3), words=4)["echo"],
-        # Large enough that the arena's blocks are soon used again.
-        "varying": [np.full(1000 + 300 * (number % 4), number) for number in numbers],
-    }
+    made = (
+        rows(numbers)
+        | mutable_values(numbers)
+        | {
+            "version": numbers // 3,
+            "reward": numbers.astype(np.float32),
+            "stack": rows(numbers[:, None] + np.arange(3), words=4)["echo"],
+            # Large enough that the arena's blocks are soon used again.
+            "varying": [np.full(1000 + 300 * (number % 4), number) for number in numbers],
+        }
+    )
     return {name: made[name] for name in spec.schema or schema()}
 
 
-def write(start, stop, stream=None, cuts=None):
+def write(start, stop, stream=None, cuts=None, without=()):
     def change(spec):
         numbers = range(start, stop)
         priorities = np.array(numbers) + 1.0 if spec.sampler.uses_priorities else None
         encoder = rb.Buffer(dataclasses.replace(spec, storage="cpu"))
-        chunk = encoder._chunk(rows_for(spec, numbers), priorities, stream)
+        given = {k: v for k, v in rows_for(spec, numbers).items() if k not in without}
+        chunk = encoder._chunk(given, priorities, stream)
         chunk.cuts = None if cuts is None else encoder._stream_key(cuts)
         return p.Append.of(chunk.owned())
 
@@ -54,6 +70,21 @@ def write(start, stop, stream=None, cuts=None):
 def update(priorities):
     ids, values = np.array(list(priorities)), np.array(list(priorities.values()), float)
     return lambda spec: p.Prioritize(ids, values, np.array([0]))
+
+
+def revise(numbers):
+    """Gives each id the mutable values of a number."""
+
+    def change(spec):
+        values = mutable_values(list(numbers.values()))
+        chunk = rb.Buffer(spec)._revision(list(numbers), values).owned()
+        return p.Revise(chunk.layout.text, chunk.rows, chunk.ids)
+
+    return change
+
+
+def set_version(version):
+    return lambda spec: p.SetVersion(version)
 
 
 def sample(n):
@@ -76,7 +107,12 @@ RING = [write(0, 5), write(5, 11), write(11, 14), write(14, 30), clear, write(30
 STREAMS = [write(0, 4, "a"), write(50, 54, "b"), write(4, 7, "a"), write(54, 58, "b", cuts="a")]
 STREAMS += [write(7, 11, "a"), write(58, 60, "b")]
 QUEUE = [write(0, 6), sample(4), write(6, 12), sample(7), write(12, 19), sample(5), sample(3)]
+UPDATES = [write(0, 3, "a"), write(3, 6, "a", without=["tokens"]), revise({0: 70, 3: 71, 4: 74})]
+UPDATES += [revise({0: 80, 1: 82, 5: 83}), write(6, 9, "a"), revise({1: 90, 3: 91, 8: 92})]
+EXPIRY = [write(0, 7, "a"), set_version(1), write(7, 9, "a"), set_version(2), write(1, 3)]
 HISTORIES = {
+    "updates": (rb.Spec(7, MUTABLE, rb.Window(2), rb.Prioritized()), UPDATES),
+    "versions": (rb.Spec(9, VERSIONED, rb.Window(2), rb.Queue(), rb.Limit(max_lag=0)), EXPIRY),
     "plain": (rb.Spec(8, schema()), RING),
     "inferred": (rb.Spec(8), RING[:2]),
     "windows": (
@@ -104,8 +140,8 @@ async def ask(shard, request, number=0, client=7):
             return result.first_id
         case p.Found():
             result, view = result.samples, view if request.as_samples else rb.Rows()
-        case None:
-            return None
+        case None | int():
+            return result
     batch = pickle.loads(pickle.dumps(results.batch(view, [result], Delivery())))
     samples = [map(as_bytes, batch[name]) for name in batch._tensors()]
     return dict(zip(batch.ids.tolist(), zip(*samples, strict=True), strict=True))
@@ -113,6 +149,8 @@ async def ask(shard, request, number=0, client=7):
 
 async def contents(shard, as_samples=False):
     ids = shard.ring.ids(drawable=as_samples)
+    if len(ids) and shard.ring.layout.mutable and not as_samples:  # which may be unfilled
+        return dict(zip(ids.tolist(), MappedReader(shard.ring).rows, strict=True))
     return await ask(shard, p.Find(ids, False, as_samples, None), client=8) if len(ids) else {}
 
 
@@ -124,26 +162,31 @@ async def observe(shard):
         "priorities": ring.spec.sampler.uses_priorities
         and ring.table.priorities[ring.held()].tolist(),
         "mass": round(ring.census().mass, 9),
-        "counts": (state.next_id, state.stored, state.sampled, ring.size),
+        "counts": (state.next_id, state.stored, state.sampled, state.expired, ring.size),
     }
 
 
 class MappedReader:
-    """Has drawn every row. Those at or above the floor must stay as they are."""
+    """Has drawn every row. Those at or above the floor must stay as they are, or get a stamp."""
 
     def __init__(self, ring):
         self._ring, self._slots = ring, ring.held()
         self._ids = ring.ids()
-        self._rows = [self._bytes(slot) for slot in self._slots]
+        self.rows = [self._bytes(slot) for slot in self._slots]
+        self._revisions = ring.state.revisions
 
     def _bytes(self, slot):
-        return [part.tobytes() for part in self._ring.table.storage.pack(np.array([slot]))]
+        storage = self._ring.table.storage
+        parts = [storage.blobs[at : at + size].tobytes() for at, size in storage.refs[slot]]
+        return storage.records[slot].tobytes(), storage.unfilled(np.array([slot])).tobytes(), *parts
 
     def check(self):
         if isinstance(self._ring, QueueRing):  # a queue is never mapped
             return
-        for row_id, slot, row in zip(self._ids, self._slots, self._rows, strict=True):
-            assert row_id < self._ring.table.header.item(FLOOR_ID) or self._bytes(slot) == row
+        for row_id, slot, row in zip(self._ids, self._slots, self.rows, strict=True):
+            table = self._ring.table
+            is_revised = table.mutables and table.storage.arrays["revised"][slot] > self._revisions
+            assert row_id < table.header.item(FLOOR_ID) or is_revised or self._bytes(slot) == row
 
 
 def check_floor(ring, evicted, where):

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import time
 from pathlib import Path
 
 import pytest
@@ -10,8 +9,14 @@ import ray
 
 import raybuffer as rb
 from raybuffer.core.checkpoint.manifest import series
-from raybuffer.core.checkpoint.save import Snapshot
-from tests.faults.kills import eventually, inside, kill, process_of, shard_of, with_memory
+from tests.faults.kills import (
+    eventually,
+    kill,
+    process_of,
+    shard_of,
+    stall_next_save,
+    with_memory,
+)
 from tests.faults.rows import get, held, numbers, rows, schema
 
 WORDS = 1024  # 8 KiB a row
@@ -25,25 +30,6 @@ def fill(replay, start, stop, at_once=250):
 def saved_in(path):
     buffer = rb.Buffer.load(path)
     return numbers(buffer.get(buffer.ids()))
-
-
-def stall_next_save(replay, index, gate):
-    """The shard's next save stops after one file, which creates `gate`, until that is removed."""
-
-    def arm(_):
-        write = Snapshot._write
-
-        def write_and_wait(*arguments):
-            Snapshot._write = write
-            file = write(*arguments)
-            gate.touch()
-            while gate.exists():
-                time.sleep(0.01)
-            return file
-
-        Snapshot._write = write_and_wait
-
-    inside(shard_of(replay, index), arm)
 
 
 def peak_bytes(process):

@@ -35,6 +35,18 @@ LAST_AXIS = {
     "depth": rb.Field((8, 8, 4), "int16", frames=4),
     "words": rb.Field((None,), "int16"),
 }
+CHANGING = rb.Spec(
+    8,
+    {
+        "t": rb.Field((), "int64"),
+        "policy": rb.Field((), "int16", role="version"),
+        "done": rb.Field((), "bool"),
+        "latent": rb.Field((3,), "float32", mutable=True),
+        "note": rb.Field((), "str", mutable=True),
+    },
+    rb.Episodes(max_length=5),
+    limit=rb.Limit(max_lag=1),
+)
 PLACEMENT = rb.Placement(2, 0.5, 0.25, "PACK", {"ssd": 1})
 CHECKPOINTS = rb.Checkpoints("series", 60, 3)
 

@@ -6,6 +6,7 @@ import ray
 
 import raybuffer as rb
 from raybuffer.core.checkpoint.manifest import VERSION
+from raybuffer.core.rows.chunk import FIRST
 from tests.formats import contents
 from tests.formats.releases import FIXTURES, RELEASES
 
@@ -31,6 +32,31 @@ def test_stacks_on_the_last_axis_open_whole_and_share_their_frames(version):
         for name, value in contents.text_step(t).items() if version > 1 else ():
             assert window[name][0][index] == value
     assert buffer.stats().bytes / 20 < 700  # unshared, the stacks alone take 1,024
+
+
+def test_mutable_values_episodes_and_the_version_open_whole():
+    """It took steps 0 to 8, in episodes that end at 1, 3, 6 and 8. Step t has the policy t // 2.
+
+    Every row was then given a latent of -t, all but the last a note, and the version set to 3.
+    """
+    buffer = rb.Buffer.load(FIXTURES / "mutable-v3")
+
+    assert buffer.spec == contents.CHANGING
+    ids, episode = buffer.ids(), buffer.sample(1)
+    assert buffer.get(ids[:-1])["latent"].tolist() == [[-t] * 3 for t in range(1, 8)]
+    assert (episode["t"].tolist(), episode["note"]) == ([[4, 5, 6]], [["é" * t for t in (4, 5, 6)]])
+    assert (buffer.stats().drawable, buffer.stats().expired) == (1, 1)
+    buffer.update(ids[-1:], {"note": [""]})
+    assert buffer.stats().drawable == 2
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_each_version_knows_where_its_whole_episodes_begin(version):
+    """Steps 2 to 6 are the end of an episode, and steps 7 to 11 the start of the next."""
+    buffer = rb.Buffer.load(FIXTURES / f"checkpoint-v{version}", view=rb.Episodes())
+    assert buffer.stats().drawable == 0
+    rows = rb.Buffer.load(FIXTURES / f"checkpoint-v{version}")._scan(0, 0, None, 1 << 20).chunk
+    assert np.flatnonzero(rows.flags & FIRST).tolist() == [5]
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=str)

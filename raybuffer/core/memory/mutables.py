@@ -13,7 +13,7 @@ import numpy as np
 from raybuffer.core.memory.arena import Arena
 from raybuffer.core.memory.cells import Cells, cell_sizes
 from raybuffer.core.memory.storage import Storage
-from raybuffer.core.native import fence, kernel
+from raybuffer.core.native import barrier
 from raybuffer.core.rows.chunk import aligned
 from raybuffer.core.rows.layout import Column, Layout
 
@@ -74,10 +74,11 @@ class Mutables:
         for column in given.columns:
             own = layout.by_key[column.key].references
             targets[column.references] = range(own.start, own.stop)
-        starts = targets[given.mutable_parts]
-        old = storage.refs[slots[:, None], starts]
-        undo = self._former, layout.mutable_references, self._stamps
-        _swap(storage.refs, slots, targets, refs, *undo, self._state.revisions + 1)
+        old = storage.refs[slots[:, None], targets[given.mutable_parts]]
+        self._former[slots] = storage.refs[slots[:, None], layout.mutable_references]
+        self._stamps[slots] = self._state.revisions + 1
+        barrier()
+        storage.refs[slots[:, None], targets] = refs
         self._state.revisions += 1
 
         filled, sizes = self._sizes(old, given.columns)
@@ -139,28 +140,3 @@ class Mutables:
 
 def _is_among(values: Array, rising: Array) -> Array:
     return rising.take(rising.searchsorted(values), mode="clip") == values
-
-
-@kernel
-def _swap(
-    refs: Array,
-    slots: Array,
-    targets: Array,
-    new: Array,
-    former: Array,
-    references: Array,
-    stamps: Array,
-    revision: int,
-) -> None:
-    for slot in slots:
-        for index, reference in enumerate(references):
-            for word in range(2):
-                former[slot, index, word] = refs[slot, reference, word]
-    fence()
-    for slot in slots:
-        stamps[slot] = revision
-    fence()
-    for row, slot in enumerate(slots):
-        for index, reference in enumerate(targets):
-            for word in range(2):
-                refs[slot, reference, word] = new[row, index, word]
