@@ -91,6 +91,15 @@ def test_a_served_buffer_and_its_checkpoint_are_described_alike(run, serve, tmp_
         assert sorted(image[0, 0, 0] * 4 for image in images(figure)) == [0, 1, 2, 3, 4]
 
 
+def test_a_checkpoints_unfilled_values_are_counted_and_not_drawn(run, tmp_path, figures):
+    schema = {"x": rb.Field((), "int64"), "map": rb.Field(GREY.shape, "uint8", mutable=True)}
+    buffer = rb.Buffer(rb.Spec(8, schema))
+    buffer.update(buffer.store({"x": [1, 2, 3]})[1:2], {"map": GREY[None]})
+    buffer.save(tmp_path / "saved")
+    shown = lines(run("describe", tmp_path / "saved", "--plot", tmp_path / "x.png"))
+    assert "map [14, 16] uint8 0 223 111.5 64.66 0 2" in shown and len(images(figures[0])) == 1
+
+
 @pytest.mark.parametrize("manifest", MANIFESTS, ids=lambda manifest: manifest.parent.name)
 def test_a_checkpoint_of_any_format_has_the_figures_of_the_buffer_it_loads_as(run, manifest):
     data = strict(run("describe", manifest.parent, "--json").stdout)

@@ -17,7 +17,7 @@ from tests.contract.holders import BOTH, held_by
 from tests.contract.rows import STEP, steps
 
 TOGETHER = rb.NStep(1, 0.99)  # a view that keeps each episode in one shard
-VIEWS = rb.Rows(), rb.Window(2, True)
+VIEWS = rb.Rows(), rb.Window(2, True), rb.Episodes(), rb.Hindsight("next_obs", ["obs"])
 NAN, INF = np.nan, np.inf
 
 
@@ -130,13 +130,33 @@ def test_interleaved_streams_give_their_whole_episodes(make, small_pieces):
     assert (found.reward, found.partial_episodes, found.notices) == ("reward", 0, ())
 
 
+def test_unfilled_values_are_counted_and_left_out(make):
+    schema = {
+        "reward": rb.Field((), "float32", mutable=True),
+        "tokens": rb.Field((None,), "int32", mutable=True),
+        "done": rb.Field((), "bool"),
+    }
+    buffer = make(16, schema, view=rb.Window(1))
+    ids = buffer.store({"done": [False, False, True]})
+    reward = buffer.describe().fields["reward"]
+    assert (reward.unfilled, reward.min) == (3, None)
+    buffer.update(ids[:2], {"reward": [9.0, 5.0]})
+    buffer.update(ids[:1], {"reward": [3.0], "tokens": [np.array([4, 8], np.int32)]})
+    found = buffer.describe()
+    assert_like_numpy(found.fields["reward"], np.array([3, 5]))
+    assert_like_numpy(found.fields["tokens"], np.array([4, 8]))
+    assert [field.unfilled for field in found.fields.values()] == [1, 2, 0]
+    assert episodes(found) == [(3, 8)]
+
+
 @held_by(*BOTH)
 @pytest.mark.parametrize("view", VIEWS, ids=lambda view: type(view).__name__)
 def test_an_episode_that_lost_its_start_or_was_cut_is_left_out(make, view):
     buffer = make(9, STEP, view=view)
     buffer.store(episode(0, 4))
-    buffer.store(steps([50, 51]))
-    buffer.store(episode(10, 3))
+    buffer.store(steps([50, 51]), stream=1)
+    buffer.cut(1)
+    buffer.store(episode(10, 3), stream=1)
     buffer.store(episode(20, 2))
     found = buffer.describe()
     assert (found.lengths.tolist(), found.returns.tolist()) == ([3, 2], [33, 41])
