@@ -41,7 +41,7 @@ from raybuffer.core.rows.layout import Layout
 from raybuffer.core.spec import Spec, View, device_of, with_layout
 from raybuffer.core.stats import ShardStats, Stats
 from raybuffer.core.tensors import usable_device
-from raybuffer.core.verbs import Verbs
+from raybuffer.core.verbs import Undo, Verbs
 from raybuffer.core.views.passed_flags import warn_of_passed_flags
 from raybuffer.core.views.selection import Selection
 from raybuffer.core.write.writer import CHUNK_ROWS, Writer
@@ -188,7 +188,7 @@ class Buffer(Verbs):
         return encode_on_gpu(layout, values, keys, lanes, device, held)
 
     def _write(
-        self, chunk: Chunk, timeout: float | None, want_ids: bool, undo: Callable[[], None]
+        self, chunk: Chunk, timeout: float | None, want_ids: bool, undo: Undo = lambda: None
     ) -> torch.Tensor | None:
         try:
             self._settled()

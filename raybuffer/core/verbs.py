@@ -35,6 +35,7 @@ from raybuffer.core.write.revising import revision
 from raybuffer.core.write.writer import MAX_STREAMS, Writer
 
 Checked = TypeVar("Checked")
+Undo = Callable[[], None]
 
 _ONE_PIECE = np.zeros(1, np.int64)  # the stream of a store that names none; it is cut each time
 
@@ -80,7 +81,7 @@ class Verbs(ABC):
         if self._layout is None:  # so this object has stored nothing
             return self._at_once(None)
         self._midway.discard(keys.item())
-        return self._write(only_cuts(self._layout, keys), None, False, lambda: None)
+        return self._write(only_cuts(self._layout, keys), None, want_ids=False)
 
     def sample(
         self,
@@ -230,19 +231,14 @@ class Verbs(ABC):
     ) -> Any:
         if (chunk := self._chunk(rows, priorities, stream)) is None:
             return self._at_once(np.empty(0, np.int64) if want_ids else None)
-        return self._store_chunk(chunk, timeout, want_ids)
-
-    def _store_chunk(self, chunk: Chunk, timeout: float | None, want_ids: bool) -> Any:
-        keys = chunk.keys.tolist()
-        before = [0 if key in self._midway else CUT for key in keys]
-        mark_firsts(chunk.flags, chunk.lanes, after := np.array(before, np.uint8))
-        self._note_last_flags(keys, after.tolist())
-        undo = partial(self._note_last_flags, keys, before)  # the caller may well try again
+        before = 0 if (key := chunk.keys.item()) in self._midway else CUT
+        mark_firsts(chunk.flags, chunk.lanes, after := np.array([before], np.uint8))
+        self._note_last_flags(key, after.item())
+        undo = partial(self._note_last_flags, key, before)  # the caller may well try again
         return self._write(chunk, timeout, want_ids, undo)
 
-    def _note_last_flags(self, keys: list[int], last_flags: list[int]) -> None:
-        for key, flags in zip(keys, last_flags, strict=True):
-            (self._midway.discard if flags & (ENDED | CUT) else self._midway.add)(key)
+    def _note_last_flags(self, key: int, flags: int) -> None:
+        (self._midway.discard if flags & (ENDED | CUT) else self._midway.add)(key)
 
     def _sample(
         self,
@@ -331,7 +327,7 @@ class Verbs(ABC):
 
     @abstractmethod
     def _write(
-        self, chunk: Chunk, timeout: float | None, want_ids: bool, undo: Callable[[], None]
+        self, chunk: Chunk, timeout: float | None, want_ids: bool, undo: Undo = lambda: None
     ) -> Any:
         """Calls `undo` if the write fails, now or later."""
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import raybuffer as rb
+from raybuffer.integrations import offline
 from tests.contract.holders import BOTH, BRIEFLY, EVERY, SHARDED_ON_GPU, UNSHARDED, held_by
 from tests.contract.rows import STEP, assert_not_ready, both_reads, next_batches, steps, write
 
@@ -135,3 +136,12 @@ def test_a_checkpoint_of_single_rows_opens_as_episodes(tmp_path):
 def test_episodes_need_an_end_flag():
     with pytest.raises(rb.SchemaError, match="Episodes needs a flag"):
         rb.Buffer(rb.Spec(8, view=rb.Episodes())).store({"x": np.arange(2)})
+
+
+def test_an_export_keeps_which_episodes_are_whole(tmp_path):
+    buffer = rb.Buffer(rb.Spec(5, view=rb.Episodes()))
+    buffer.store(steps([1, 2, 3], terminated=[3]))
+    buffer.store(steps([4, 5, 6], terminated=[4, 6]))
+    offline.export_dataset(buffer, tmp_path / "rows.npz", progress=False)
+    (batch,) = offline.load_dataset(tmp_path / "rows.npz", progress=False).epochs(9)
+    assert episodes_in(batch) == [(4,), (5, 6)]

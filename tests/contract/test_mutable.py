@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import raybuffer as rb
+from raybuffer.integrations import offline
 from tests.contract.holders import BOTH, BRIEFLY, EVERY, SHARDED, SHARDED_ON_GPU, held_by
 from tests.contract.rows import STEP, assert_not_ready, held, served, steps
 
@@ -284,3 +285,16 @@ def test_a_pickled_buffer_keeps_compressed_values():
 def test_what_other_rows_depend_on_cannot_be_mutable(make_schema):
     with pytest.raises(rb.ConfigError, match="mutable"):
         rb.Spec(8, make_schema())
+
+
+def test_an_export_refuses_an_unfilled_field_and_keeps_a_filled_one_mutable(tmp_path):
+    buffer, file = rb.Buffer(rb.Spec(4, SCHEMA)), tmp_path / "rows.npz"
+    ids = buffer.store(steps([0]))
+    with pytest.raises(rb.SchemaError, match='"latent" is unfilled'):
+        offline.export_dataset(buffer, file, progress=False)
+    assert not file.exists()
+
+    buffer.update(ids, latents([5]))
+    offline.export_dataset(buffer, file, progress=False)
+    loaded = offline.load_dataset(file, progress=False)
+    assert (loaded.spec.schema, loaded.sample(1)["latent"].tolist()) == (SCHEMA, [[5] * 3])

@@ -22,7 +22,7 @@ from raybuffer.core.memory.storage import Source
 from raybuffer.core.read.assembling import deliver
 from raybuffer.core.read.parts import Part
 from raybuffer.core.read.requests import Delivery
-from raybuffer.core.rows.chunk import CUT, Chunk
+from raybuffer.core.rows.chunk import CUT, FIRST, Chunk
 from raybuffer.core.rows.converting import to_array
 from raybuffer.core.rows.layout import layout_of
 from raybuffer.core.views.selection import Selection
@@ -169,7 +169,8 @@ def _arrays(spec: rb.Spec, chunk: Chunk | None, streams: np.ndarray, kind: str) 
                 f"Export to .npz or HDF5."
             ) from None
     arrays[_exported.STREAM] = streams
-    arrays[_exported.CUT] = np.empty(0, bool) if chunk is None else chunk.flags & CUT > 0
+    flags = np.empty(0, np.uint8) if chunk is None else chunk.flags
+    arrays[_exported.CUT], arrays[_exported.FIRST] = flags & CUT > 0, flags & FIRST > 0
     if spec.sampler.uses_priorities:
         given = None if chunk is None else chunk.priorities
         arrays[_exported.PRIORITY] = np.ones(len(streams)) if given is None else given

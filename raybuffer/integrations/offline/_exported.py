@@ -13,8 +13,8 @@ from raybuffer.core.spec import Spec, spec_from_json, spec_to_json
 from raybuffer.integrations.offline._source import BadDataset, Column, Container, key_of
 
 VERSION = 1
-DESCRIPTION, STREAM, CUT, PRIORITY = (
-    f"raybuffer/{name}" for name in ("description", "stream", "cut", "priority")
+DESCRIPTION, STREAM, CUT, FIRST, PRIORITY = (
+    f"raybuffer/{name}" for name in ("description", "stream", "cut", "first", "priority")
 )
 
 

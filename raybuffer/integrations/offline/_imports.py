@@ -15,7 +15,7 @@ import numpy as np
 import raybuffer as rb
 from raybuffer.core.field import ROLES, Key, Schema, label, nest, under
 from raybuffer.core.rows.checking import many_values
-from raybuffer.core.rows.chunk import CUT
+from raybuffer.core.rows.chunk import CUT, FIRST
 from raybuffer.core.rows.converting import to_priorities
 from raybuffer.core.rows.encoding import encode
 from raybuffer.core.rows.layout import layout_of
@@ -36,6 +36,7 @@ class Piece(NamedTuple):
     streams: np.ndarray
     cuts: np.ndarray | None = None  # the rows that end a trajectory
     priorities: np.ndarray | None = None
+    firsts: np.ndarray | None = None  # the rows that begin an episode
 
 
 class Import(ABC):
@@ -130,7 +131,7 @@ class ExportImport(Import):
         """The rows after which a stream stops without a cut."""
         last: dict[int, int] = {}
         self._last_rows, self.rows = np.empty(0, np.int64), 0
-        for _, streams, cuts, _ in self.pieces(with_fields=False):
+        for _, streams, cuts, *_ in self.pieces(with_fields=False):
             assert cuts is not None
             numbers, back = np.unique(streams[::-1], return_index=True)
             for number, at in zip(
@@ -157,7 +158,8 @@ class ExportImport(Import):
                     priorities = reader.take(_exported.PRIORITY, count)
                     if not (np.isfinite(priorities) & (priorities >= 0)).all():
                         raise BadDataset("a priority is negative or not finite")
-                yield Piece(values, reader.take(_exported.STREAM, count), cuts, priorities)
+                firsts = reader.take(_exported.FIRST, count).astype(bool)
+                yield Piece(values, reader.take(_exported.STREAM, count), cuts, priorities, firsts)
                 size = 64 * count + sum(
                     size_of(objects(each) if isinstance(each, list) else each)
                     for each in values.values()
@@ -204,9 +206,10 @@ class ExportImport(Import):
             given = to_priorities(piece.priorities, (count,)) if keeps_priorities else None
             chunk = encode(layout, values, keys, lanes.astype(np.int32), given)
             chunk.flags[piece.cuts] |= CUT
+            chunk.flags[piece.firsts] |= FIRST
             target._check_max_bytes(chunk)
             for start in range(0, count, most or count):
                 part = chunk.take(slice(start, start + most)) if most else chunk
-                resolve(target._store_chunk(part, timeout, want_ids=False))
+                resolve(target._write(part, timeout, want_ids=False))
 
         yield write

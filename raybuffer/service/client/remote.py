@@ -24,7 +24,7 @@ from raybuffer.core.read.scanning import Scanned
 from raybuffer.core.rows.chunk import Chunk
 from raybuffer.core.rows.layout import Layout, layout_of
 from raybuffer.core.spec import Spec, View, check_room
-from raybuffer.core.verbs import Verbs
+from raybuffer.core.verbs import Undo, Verbs
 from raybuffer.core.write.writer import Writer
 from raybuffer.service import protocol as p
 from raybuffer.service.client import results
@@ -193,7 +193,7 @@ class Remote(Verbs):
         nbytes: int = 0,
         timeout: float | None = None,
         wants_ids: bool = False,
-        undo: Callable[[], None] = lambda: None,
+        undo: Undo = lambda: None,
     ) -> Any:
         # The samples of a queue, or under a ratio, often wait for a store.
         has_limit = isinstance(content, Chunk) and is_limited(self._spec)
@@ -241,7 +241,7 @@ class Remote(Verbs):
             client.call(lambda: client.answered(client.background.spawn(fewer()), Wait(timeout)))
 
     def _write(
-        self, chunk: Chunk, timeout: float | None, want_ids: bool, undo: Callable[[], None]
+        self, chunk: Chunk, timeout: float | None, want_ids: bool, undo: Undo = lambda: None
     ) -> Any:
         try:
             self._check()
