@@ -41,9 +41,10 @@ from raybuffer.core.rows.layout import Layout
 from raybuffer.core.spec import Spec, View, device_of, with_layout
 from raybuffer.core.stats import ShardStats, Stats
 from raybuffer.core.tensors import usable_device
-from raybuffer.core.verbs import Undo, Verbs
+from raybuffer.core.verbs import Verbs
 from raybuffer.core.views.passed_flags import warn_of_passed_flags
 from raybuffer.core.views.selection import Selection
+from raybuffer.core.write.storing import Undo
 from raybuffer.core.write.writer import CHUNK_ROWS, Writer
 
 if TYPE_CHECKING:

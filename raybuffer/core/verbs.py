@@ -1,43 +1,25 @@
 """The verbs that a Buffer and a Handle share: their contracts and their arguments' checks."""
 
-import hashlib
 import sys
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from functools import cached_property, partial
-from typing import Any, TypeVar
+from abc import abstractmethod
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from raybuffer.core import checks
-from raybuffer.core.errors import ConfigError, SchemaError
-from raybuffer.core.field import Name, Schema, field_names
+from raybuffer.core.errors import ConfigError
+from raybuffer.core.field import Name, field_names
 from raybuffer.core.read.batches import Batches
 from raybuffer.core.read.epochs import Epochs
 from raybuffer.core.read.requests import MAX_BATCH, Delivery, Fetch
 from raybuffer.core.read.scanning import Scanned
-from raybuffer.core.ring.budget import check_max_bytes
-from raybuffer.core.ring.limit import check_batch_size, check_newest, check_write_size
-from raybuffer.core.rows.checking import left_out, many_values
-from raybuffer.core.rows.chunk import CUT, ENDED, Chunk, mark_firsts, only_cuts
+from raybuffer.core.ring.limit import check_batch_size, check_newest
+from raybuffer.core.rows.chunk import Chunk, only_cuts
 from raybuffer.core.rows.converting import is_tensor, to_ids, to_priorities
-from raybuffer.core.rows.encoding import encode
-from raybuffer.core.rows.gpu_values import on_host
-from raybuffer.core.rows.groups import has_no_rows
-from raybuffer.core.rows.inferring import infer_schema
-from raybuffer.core.rows.layout import Layout, layout_of
-from raybuffer.core.rows.unfilled import mark_unfilled
-from raybuffer.core.spec import MAX_VERSION, Spec, View, view_for_call, with_layout
-from raybuffer.core.views.passed_flags import warn_of_passed_flags
-from raybuffer.core.write.lanes import stream_name
-from raybuffer.core.write.overlap import OverlapCheck
-from raybuffer.core.write.revising import revision
+from raybuffer.core.spec import MAX_VERSION, Spec, View, view_for_call
+from raybuffer.core.write.storing import Storing
 from raybuffer.core.write.writer import MAX_STREAMS, Writer
-
-Checked = TypeVar("Checked")
-Undo = Callable[[], None]
-
-_ONE_PIECE = np.zeros(1, np.int64)  # the stream of a store that names none; it is cut each time
 
 
 def resolve(result: Any) -> Any:
@@ -46,16 +28,10 @@ def resolve(result: Any) -> Any:
     return ray.get(result) if ray is not None and isinstance(result, ray.ObjectRef) else result
 
 
-class Verbs(ABC):
+class Verbs(Storing):
     """On a Buffer the verbs give values. On a Handle, those marked *ref* give a `ray.ObjectRef`."""
 
-    _spec: Spec
-    _layout: Layout | None
-    _midway: set[int]  # the named streams that are in the middle of an episode
     _version: int | None = None  # the latest that was set through this object
-    _shards = 1
-    _stream_salt = b""
-    _is_on_gpu = False  # whether its rows are on a GPU, in this process
     _epoch_seeds: np.random.Generator | None = None
     _seeds_shuffles = True  # whether a copy's shuffles start from the spec's seed too
 
@@ -226,20 +202,6 @@ class Verbs(ABC):
         """As `store`, but the result is None."""
         return self._store(rows, None, stream, None, want_ids=False)
 
-    def _store(
-        self, rows: Any, priorities: Any, stream: Any, timeout: float | None, want_ids: bool
-    ) -> Any:
-        if (chunk := self._chunk(rows, priorities, stream)) is None:
-            return self._at_once(np.empty(0, np.int64) if want_ids else None)
-        before = 0 if (key := chunk.keys.item()) in self._midway else CUT
-        mark_firsts(chunk.flags, chunk.lanes, after := np.array([before], np.uint8))
-        self._note_last_flags(key, after.item())
-        undo = partial(self._note_last_flags, key, before)  # the caller may well try again
-        return self._write(chunk, timeout, want_ids, undo)
-
-    def _note_last_flags(self, key: int, flags: int) -> None:
-        (self._midway.discard if flags & (ENDED | CUT) else self._midway.add)(key)
-
     def _sample(
         self,
         n: int,
@@ -258,15 +220,6 @@ class Verbs(ABC):
         delivery = Delivery(beta, self._device(device), self._fields(fields), finish, slots)
         n, timeout = self._batch_size(n, view), checks.seconds("timeout", timeout)
         return self._draw(n, view, self._newest(n, newest), timeout, delivery)
-
-    def _revision(self, ids: Any, values: Any) -> Chunk:
-        """Checks the arguments of `update`, and changes nothing."""
-        if self.spec.schema is None:
-            raise SchemaError("The buffer has no fields yet, so there is none to update.")
-        assert self._layout is not None
-        chunk = revision(self._layout, ids, values, self._encode)
-        check_max_bytes(self._spec, self._shards, chunk, self._layout)
-        return chunk
 
     def _get_slots(
         self, slots: Any, fields: Any = None, *, device: Any = None, finish: Any = None
@@ -294,16 +247,6 @@ class Verbs(ABC):
         chosen = resolve(self._ids(drawable=True)) if ids is None else ids
         return Epochs(read, to_ids(chosen), batch_size, n_epochs, *order)
 
-    def _declare(self, schema: Schema) -> None:
-        """Offers a schema, which the buffer takes if it has none yet."""
-        if self._current_spec().schema is None:
-            warn_of_passed_flags(with_layout(self._spec, layout_of(schema)))
-            self._agree(layout_of(schema))
-
-    @abstractmethod
-    def _current_spec(self) -> Spec:
-        """Brings `_spec` and `_layout` up to date."""
-
     @abstractmethod
     def _written(self) -> int:
         """The rows written since the last clear."""
@@ -317,23 +260,6 @@ class Verbs(ABC):
         """Takes a checkpoint's rows, spec and counters in place of its own."""
 
     # What a Buffer and a Handle each do in their own way.
-
-    @abstractmethod
-    def _agree(self, layout: Layout) -> None:
-        """Takes this layout, unless another writer was first with its own."""
-
-    @abstractmethod
-    def _count_refusal(self) -> None: ...
-
-    @abstractmethod
-    def _write(
-        self, chunk: Chunk, timeout: float | None, want_ids: bool, undo: Undo = lambda: None
-    ) -> Any:
-        """Calls `undo` if the write fails, now or later."""
-
-    @abstractmethod
-    def _at_once(self, ids: np.ndarray | None) -> Any:
-        """The result of a write that needed no ring."""
 
     @abstractmethod
     def _update(self, ids: np.ndarray, priorities: np.ndarray) -> None: ...
@@ -376,100 +302,6 @@ class Verbs(ABC):
     def _device(self, device: Any) -> str | None: ...
 
     # Checks
-
-    def _fit(
-        self, rows: Any, leading: tuple[int, ...], check: Callable[[Layout], Checked]
-    ) -> tuple[Layout, Checked] | None:
-        """Runs a check of the rows against the layout. The first rows to pass set the schema.
-
-        `leading` has the sizes of the axes that count rows, with -1 for any. None means that there
-        are no rows, in a form such as `[]`, which does not show what a row would be.
-        """
-        count = leading[0] if leading else 1
-        if (known := self._layout) is not None:
-            try:
-                return known, check(known)
-            except SchemaError:
-                if count < 0 and has_no_rows(rows):
-                    return None
-                self._current_spec()  # another copy of a handle may have reset the buffer
-                if self._layout is known:
-                    raise
-        elif count < 0 and has_no_rows(rows):
-            return None
-        else:
-            self._current_spec()
-        if self._layout is None:
-            schema = infer_schema(rows, len(leading), self._spec.view.sums, max(count, 0) or None)
-            spec = with_layout(self._spec, inferred := layout_of(schema))
-            checked = check(inferred)
-            warn_of_passed_flags(spec)
-            self._agree(inferred)
-            if self._layout is inferred:
-                return inferred, checked
-        assert self._layout is not None
-        return self._layout, check(self._layout)
-
-    def _chunk(self, rows: Any, priorities: Any, stream: Any) -> Chunk | None:
-        keys = _ONE_PIECE if stream is None else self._stream_key(stream)
-
-        def check(layout: Layout) -> Chunk:
-            (n,), values = many_values(layout, rows, 1, keep_tensors=True)
-            check_write_size(self._spec, self._shards, n)
-            given = None if priorities is None else to_priorities(priorities, (n,))
-            chunk = self._encode(layout, values, keys, np.zeros(n, np.int32))
-            chunk.priorities = given
-            if layout.mutable:
-                mark_unfilled(chunk, left_out(layout, rows), travels=True)
-            return chunk
-
-        if (fitted := self._fit(rows, (-1,), check)) is None:
-            return None
-        chunk = fitted[1]
-        if chunk.priorities is not None and not self._takes_priorities():
-            chunk.priorities = None
-        self._check_max_bytes(chunk)
-        if stream is None and (n := len(chunk)):
-            view = self._spec.view
-            if view.is_too_short(n, bool(chunk.flags[-1] & ENDED)):
-                checks.warn(
-                    f"store() got a piece shorter than {view}, and each call is a trajectory of "
-                    f"its own. To continue one over calls, use writer() or pass stream=."
-                )
-            chunk.flags[-1] |= CUT
-        self._overlap.look_at(chunk)
-        return chunk
-
-    def _encode(
-        self, layout: Layout, values: list[Any], keys: np.ndarray, lanes: np.ndarray
-    ) -> Chunk:
-        """Packs what `many_values` gave. It may yet refuse a value that was on a GPU."""
-        return encode(layout, on_host(layout, values), keys, lanes)
-
-    @cached_property
-    def _overlap(self) -> OverlapCheck:
-        return OverlapCheck()
-
-    def _check_max_bytes(self, chunk: Chunk) -> None:
-        try:
-            check_max_bytes(self._spec, self._shards, chunk)
-        except SchemaError:
-            self._count_refusal()
-            raise
-
-    def _stream_key(self, stream: Any) -> np.ndarray:
-        """Named streams have negative keys, and writers' streams positive ones."""
-        name = repr(stream_name(stream)).encode()
-        digest = hashlib.blake2b(name, digest_size=8, salt=self._stream_salt).digest()
-        return np.array([-1 - (int.from_bytes(digest, "little") >> 1)])
-
-    def _takes_priorities(self) -> bool:
-        if self._spec.sampler.uses_priorities:
-            return True
-        checks.warn(
-            f"Priorities have no effect under {self._spec.sampler}. Use sampler=Prioritized()."
-        )
-        return False
 
     def _beta(self) -> float:
         return self._spec.sampler.beta

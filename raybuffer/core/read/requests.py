@@ -6,6 +6,7 @@ import numpy as np
 
 from raybuffer.core.errors import Missing
 from raybuffer.core.field import Name
+from raybuffer.core.read.ordinals import at_ordinals, ordinals_of
 from raybuffer.core.ring.ring import Ring
 from raybuffer.core.rows.unfilled import check_filled
 from raybuffer.core.spec import Rows, View
@@ -39,7 +40,7 @@ def fetch(
 ) -> tuple[Selection | None, np.ndarray, int]:
     """The samples, if there are any; which keys they answer; and how many keys were evicted."""
     if request.by_slot:
-        slots = ring.at_ordinals(request.keys)
+        slots = at_ordinals(ring, request.keys)
     else:
         slots = (
             ring.held() if request.keys is None else ring.locate(request.keys, request.as_samples)
@@ -67,4 +68,4 @@ def fetched_view(view: View, request: Fetch) -> View:
 
 
 def with_slots(ring: Ring, selection: Selection) -> Selection:
-    return selection.labelled(_slots=ring.ordinals(selection.rows[:, 0]))
+    return selection.labelled(_slots=ordinals_of(ring, selection.rows[:, 0]))

@@ -9,6 +9,7 @@ from raybuffer.core.ring.gate import gate_bytes
 from raybuffer.core.rows.chunk import Chunk, aligned
 from raybuffer.core.rows.layout import Layout
 from raybuffer.core.spec import Spec
+from raybuffer.core.views.view import Consecutive
 
 
 def is_gated(spec: Spec) -> bool:
@@ -29,7 +30,8 @@ def bookkeeping_bytes(spec: Spec, layout: Layout) -> int:
     parts = 16 * layout.references + 8 if layout.outside else 0
     labels = 17  # its id, stream and flags
     changes = undo_bytes(layout) + gate_bytes(layout, spec.limit.max_lag is not None)
-    return labels + parts + changes + spec.view.bytes_per_row + spec.sampler.bytes_per_row
+    view = spec.view.bytes_per_row or (Consecutive.bytes_per_row if changes else 0)
+    return labels + parts + changes + view + spec.sampler.bytes_per_row
 
 
 def row_budget(spec: Spec, layout: Layout, shards: int) -> float:

@@ -65,31 +65,3 @@ class Eligibility(ABC):
     @abstractmethod
     def rows_of(self, starts: Array, span: int) -> Array:
         """The slots of each sample's first `span` rows, with -1 past its end."""
-
-
-class EachRow(Eligibility):
-    """Every row is a sample. It is needed only where a gate keeps some back."""
-
-    def append(self, head: int, previous: Array, flags: Array, streams: int, taken: Array) -> Array:
-        slots = self._slots(head, head + len(flags))
-        if len(taken):
-            self.take(slots[taken], samples=0)
-            slots = slots[~taken]
-        self.status[slots] = ELIGIBLE
-        self.counts[ELIGIBLE_ROWS] += len(slots)
-        return slots
-
-    def cut(self, slots: Array) -> Array:
-        return NO_SLOTS
-
-    def evict(self, start: int, stop: int) -> None:
-        slots = self._slots(start, stop)
-        were, self.status[slots] = self.status[slots], WAITING
-        self.counts[ELIGIBLE_ROWS] -= np.count_nonzero(were == ELIGIBLE)
-        self.counts[GONE_ROWS] -= np.count_nonzero(were == GONE)
-
-    def rows_of(self, starts: Array, span: int) -> Array:
-        return starts[:, None]
-
-    def _slots(self, start: int, stop: int) -> Array:
-        return (np.arange(start, stop) % len(self.status)).astype(np.int32)

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from raybuffer.core.errors import ConfigError, EmptySlot, SchemaError
+from raybuffer.core.errors import ConfigError, SchemaError
 from raybuffer.core.memory.regions import Memory
 from raybuffer.core.memory.storage import FLOOR_ID, FLOOR_POSITION, Storage
 from raybuffer.core.memory.table import State, Table, last_of_each, predecessors
 from raybuffer.core.native import generator
 from raybuffer.core.ring.budget import bookkeeping_bytes, check_max_bytes, is_gated, slots_for
-from raybuffer.core.ring.eligibility import ELIGIBLE, EXPIRED, GONE, EachRow, Eligibility
+from raybuffer.core.ring.chains import Chains
+from raybuffer.core.ring.eligibility import ELIGIBLE, EXPIRED, GONE, Eligibility
 from raybuffer.core.ring.gate import Gate
 from raybuffer.core.ring.ids import first_id
 from raybuffer.core.ring.limit import Census
@@ -335,27 +336,6 @@ class Ring(ABC):
         slots = self.held(drawable)
         return self.table.ids[slots] if len(slots) else np.empty(0, np.int64)
 
-    def ordinals(self, slots: Array) -> Array:
-        """Where these rows would lie in a plain ring that began again at each clear."""
-        behind = self.state.head - self.table.positions_of(slots)
-        return (self.state.written - behind) % self.capacity
-
-    def at_ordinals(self, ordinals: Array | None) -> Array:
-        """The inverse of `ordinals`. None gives every row, in their order."""
-        if ordinals is None:
-            slots = self.held()
-            return slots[np.argsort(self.ordinals(slots))] if len(slots) else slots
-        behind = (self.state.written - 1 - ordinals) % self.capacity + 1
-        empty = (ordinals < 0) | (ordinals >= self.capacity) | (behind > self.size)
-        if empty.any():
-            raise EmptySlot(
-                f"Slot {ordinals[empty][0]} holds no row: "
-                f"{self.size:,} of the {self.capacity:,} slots are filled."
-            )
-        if not len(ordinals):
-            return ordinals.astype(np.int32)
-        return ((self.state.head - behind) % self.table.slots).astype(np.int32)
-
     def flags_of(self, slots: Array) -> Array:
         """The flags that a copy of these rows needs."""
         return self.table.flags[slots]
@@ -379,7 +359,8 @@ class Ring(ABC):
         storage, takes_rows = self.table.storage, self.spec.sampler.takes_rows
         self.eligibility = self.spec.view.eligibility(storage, takes_rows)
         if is_gated(self.spec):
-            self.eligibility = self.eligibility or EachRow(storage.slots)
+            if self.eligibility is None:  # the gate needs a status for each row
+                self.eligibility = Chains(storage.slots, 1, tails=True, crosses=True, tiles=False)
             self.gate = Gate(self.eligibility, storage, takes_rows, self._least_version())
 
     def _rebuild(self) -> None:

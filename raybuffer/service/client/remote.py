@@ -24,7 +24,8 @@ from raybuffer.core.read.scanning import Scanned
 from raybuffer.core.rows.chunk import Chunk
 from raybuffer.core.rows.layout import Layout, layout_of
 from raybuffer.core.spec import Spec, View, check_room
-from raybuffer.core.verbs import Undo, Verbs
+from raybuffer.core.verbs import Verbs
+from raybuffer.core.write.storing import Undo
 from raybuffer.core.write.writer import Writer
 from raybuffer.service import protocol as p
 from raybuffer.service.client import results
