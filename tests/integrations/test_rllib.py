@@ -12,7 +12,6 @@ from ray.rllib.algorithms.dqn import DQN, DQNConfig
 from ray.rllib.algorithms.dqn.dqn_catalog import DQNCatalog
 from ray.rllib.algorithms.dqn.torch.default_dqn_torch_rl_module import DefaultDQNTorchRLModule
 from ray.rllib.algorithms.sac import SAC, SACConfig
-from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.core.learner.training_data import TrainingData
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
@@ -23,8 +22,8 @@ from raybuffer.core.verbs import resolve
 from raybuffer.integrations.gymnasium import record, schema_for
 from raybuffer.integrations.rllib import EpisodeReplayBuffer, use_raybuffer
 from tests.integrations.envs import Lock, assert_learned_the_lock
+from tests.integrations.rllib_helpers import TYPE, Idle, extra, small, spy
 
-TYPE = "raybuffer.integrations.rllib.EpisodeReplayBuffer"
 GAMMA = 0.5
 
 
@@ -41,10 +40,6 @@ def chunk(episode, start, stop, end=None, as_numpy=True):
         len_lookback_buffer=0,
     )
     return piece.to_numpy() if as_numpy else piece
-
-
-def extra(episodes, name):
-    return np.array([episode.get_extra_model_outputs(name, 0) for episode in episodes])
 
 
 def transitions(episodes):
@@ -268,54 +263,14 @@ def test_without_rllib_the_error_names_the_extra(monkeypatch):
 # Inside an algorithm
 
 
-def small(config, env, **training):
-    """Each `train()` takes 30 steps, and learns from the tenth."""
-    return (
-        config.environment(env)
-        .training(
-            train_batch_size_per_learner=16, num_steps_sampled_before_learning_starts=10, **training
-        )
-        .rl_module(model_config={"fcnet_hiddens": [8], "head_fcnet_hiddens": [8]})
-        .reporting(min_sample_timesteps_per_iteration=30, min_time_s_per_iteration=0)
-        .debugging(seed=0, log_sys_usage=False)
-    )
-
-
 def dqn(n_step=1, **options):
     buffer = {"type": TYPE, **options}
     return small(DQNConfig(), "CartPole-v1", n_step=n_step, replay_buffer_config=buffer)
 
 
-@pytest.fixture
-def build(ray_session, monkeypatch, tmp_path):
-    """Builds an algorithm from a config, or takes a built one, and stops it after the test."""
-    monkeypatch.setattr("ray.tune.trainable.trainable.DEFAULT_STORAGE_PATH", str(tmp_path))
-    built = []
-
-    def build(source):
-        built.append(source.build_algo() if hasattr(source, "build_algo") else source)
-        return built[-1]
-
-    yield build
-    for algorithm in built:
-        algorithm.stop()
-
-
-def spy(owner, name):
-    """A list that gains the arguments of each call of a method."""
-    calls, method = [], getattr(owner, name)
-    setattr(owner, name, lambda *a, **k: (calls.append((a, k)), method(*a, **k))[1])
-    return calls
-
-
 def priorities(replay):
     batch = resolve(replay.buffer.sample(2000))
     return dict(zip(batch.ids.tolist(), batch.probabilities.tolist(), strict=True))
-
-
-class Idle(ConnectorV2):
-    def __call__(self, *, batch, **_):
-        return batch
 
 
 @pytest.mark.parametrize(
@@ -400,7 +355,7 @@ def test_several_learners_get_samples_in_the_order_of_their_ids(build, connector
         seen = np.concatenate([shard.batch["default_policy"]["obs"] for shard in shards])
     else:
         seen = [episode.get_observations(0) for shard in shards for episode in shard.episodes]
-    np.testing.assert_array_equal(seen, replay.buffer.get(replay._last_ids)["obs"])
+    np.testing.assert_array_equal(seen, replay.buffer.get(replay._one(None).last_ids)["obs"])
 
 
 @pytest.mark.parametrize("n_step", [1, (1, 3)])
@@ -457,8 +412,6 @@ def test_a_config_that_cannot_work_is_refused_when_it_is_built(build, pooled):
         build(dqn(buffer=rb.Buffer(rb.Spec(10))))
     with pytest.raises(rb.ConfigError, match=r"view=NStep\(n=3"):
         build(dqn(3, buffer=pooled(rb.Spec(10))))
-    with pytest.raises(rb.ConfigError, match="one agent"):
-        build(dqn().multi_agent(policies={"a", "b"}, policy_mapping_fn=lambda *_, **__: "a"))
 
 
 def test_dqn_shares_a_named_buffer_with_an_outside_worker(build, serve):

@@ -12,11 +12,21 @@ from typing import Any
 
 from ray.rllib.algorithms.dqn import DQN
 from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.env import INPUT_ENV_SINGLE_SPACES
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
+from ray.rllib.utils.metrics import REPLAY_BUFFER_RESULTS
 
 from raybuffer.core.field import Key
 from raybuffer.integrations.rllib._checkpoint import COMPONENT, Rows
-from raybuffer.integrations.rllib._episodes import EpisodeWriter, to_episodes
+from raybuffer.integrations.rllib._episodes import (
+    SINGLE,
+    Arrival,
+    EpisodeWriter,
+    Module,
+    Transitions,
+    to_episodes,
+)
+from raybuffer.integrations.rllib._modules import Modules
 from raybuffer.integrations.rllib._values import dict_keys
 
 # All that these do, for a module without state, is to gather episodes into columns.
@@ -26,6 +36,7 @@ _STOCK_CONNECTORS = (
     "AddColumnsFromEpisodesToTrainBatch",
     "AddTimeDimToBatchAndZeroPad",
     "AddStatesFromEpisodesToBatch",
+    "AgentToModuleMapping",  # only with several agents
     "BatchIndividualItems",
     "NumpyToTensor",
 )
@@ -41,6 +52,11 @@ def algorithm_under_construction() -> Any:
     return None
 
 
+def modules_of(algorithm: Any) -> list[Module]:
+    """Those that it has now. `add_module` and `remove_module` change them."""
+    return sorted(algorithm.config.policies) if algorithm.config.is_multi_agent else [SINGLE]
+
+
 class Attachment:
     """Ties a buffer to an algorithm, whose setup need not have finished."""
 
@@ -48,13 +64,16 @@ class Attachment:
         self,
         algorithm: Any,
         replay: Any,
+        modules: Modules,
         checkpoint: bool,
         from_runners: bool,
     ) -> None:
-        self._algorithm, self._replay, self._from_runners = algorithm, replay, from_runners
-        self._shared: Any = None  # the buffer that the runners write to
-        self._a_runner_lacks_it = False
-        self._in_step = False
+        self._algorithm, self._replay, self._modules = algorithm, replay, modules
+        self._from_runners = from_runners
+        self._shared: dict[Module, Any] = {}  # the buffers that the runners write to
+        self._a_runner_lacks_them = False
+        self.in_step = False
+        _wrap(algorithm, "step", self._step)
         _wrap(algorithm, "training_step", self._training_step)
         _wrap(algorithm, "cleanup", self._cleanup)
         if checkpoint:
@@ -62,27 +81,29 @@ class Attachment:
             _wrap(algorithm, "get_state", self._state)
 
     def note_rows_from_driver(self) -> None:
-        self._a_runner_lacks_it = True  # it was restarted, or has just joined
+        self._a_runner_lacks_them = True  # it was restarted, or has just joined
 
-    def for_learner(self, columns: dict[str, Any]) -> Any:
+    def modules(self) -> list[Module]:
+        return modules_of(self._algorithm)
+
+    def for_learner(self, drawn: dict[Module, Transitions]) -> Any:
         """Columns where only RLlib's own code will see them, and otherwise episodes."""
-        if not self._in_step:
-            return to_episodes(columns)
         if self._takes_columns:
-            rows = SampleBatch(columns)
-            return MultiAgentBatch({DEFAULT_MODULE_ID: rows}, len(rows))
-        # RLlib deals episodes to its learners in turn, but lists TD errors learner by learner.
-        episodes, learners = to_episodes(columns), max(self._algorithm.config.num_learners, 1)
-        if len(episodes) % learners:
-            return episodes
-        each = len(episodes) // learners
-        return [episodes[i % learners * each + i // learners] for i in range(len(episodes))]
+            batches = {m or DEFAULT_MODULE_ID: SampleBatch(t.columns) for m, t in drawn.items()}
+            return MultiAgentBatch(batches, sum(map(len, batches.values())))
+        learners = max(self._algorithm.config.num_learners, 1)
+        return [each for pair in drawn.items() for each in _dealt(to_episodes(*pair), learners)]
+
+    def dicts(self, module: Module) -> set[Key]:
+        """The groups of fields that are dicts, for rows that the driver never saw as episodes."""
+        obs, action = self._algorithm.spaces.get(module or DEFAULT_MODULE_ID, (None, None))
+        return dict_keys(("obs",), obs) | dict_keys(("action",), action)
 
     @cached_property
-    def dicts(self) -> set[Key]:
-        """The groups of fields that are dicts, for rows that the driver never saw as episodes."""
-        obs, action = self._algorithm.spaces[DEFAULT_MODULE_ID]
-        return dict_keys(("obs",), obs) | dict_keys(("action",), action)
+    def agents(self) -> dict[str, Any]:
+        """The environment's agents by their text, likewise."""
+        spaces, _ = self._algorithm.spaces.get(INPUT_ENV_SINGLE_SPACES, (None, None))
+        return {str(agent): agent for agent in getattr(spaces, "spaces", spaces) or ()}
 
     @cached_property
     def _takes_columns(self) -> bool:
@@ -95,24 +116,30 @@ class Attachment:
         _wrap(learners, "update", _update)
         return True
 
+    def _step(self, stock: Callable[[], Any]) -> Any:
+        results = stock()
+        results.setdefault(REPLAY_BUFFER_RESULTS, {}).update(self._replay.get_metrics())
+        return results
+
     def _training_step(self, stock: Callable[[], Any]) -> Any:
         if self._from_runners:
             self._share_with_runners()
-        self._in_step = True
+        self.in_step = True
         try:
             return stock()
         finally:
-            self._in_step = False
+            self.in_step = False
 
     def _share_with_runners(self) -> None:
-        buffer = self._replay.buffer
-        is_new = buffer is not self._shared
-        if is_new or self._a_runner_lacks_it:
-            writer = EpisodeWriter(buffer, self._replay._timeout)
+        self._modules.require(self.modules())
+        buffers = {module: each.buffer for module, each in self._modules.held.items()}
+        new = [m for m, buffer in buffers.items() if buffer is not self._shared.get(m)]
+        if new or self._a_runner_lacks_them:
+            writers = {m: EpisodeWriter(each, self._replay._timeout) for m, each in buffers.items()}
             self._algorithm.env_runner_group.foreach_env_runner(
-                partial(_write_from, writer=writer, replace=is_new), local_env_runner=False
+                partial(_write_from, writers=writers, new=new), local_env_runner=False
             )
-            self._shared, self._a_runner_lacks_it = buffer, False
+            self._shared, self._a_runner_lacks_them = buffers, False
 
     def _cleanup(self, stock: Callable[[], None]) -> None:
         try:
@@ -121,7 +148,7 @@ class Attachment:
             self._replay.close()
 
     def _components(self, stock: Callable[[], list[Any]]) -> list[Any]:
-        return [*stock(), (COMPONENT, Rows(self._replay._save, self._replay._restore))]
+        return [*stock(), (COMPONENT, Rows(self._modules.save, self._modules.restore))]
 
     def _state(self, stock: Callable[..., Any], components: Any = None, **kwargs: Any) -> Any:
         return {COMPONENT: {}} if components == COMPONENT else stock(components, **kwargs)
@@ -134,9 +161,19 @@ def _wrap(instance: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 def _has_stock_connectors(learner: Any) -> bool:
     kinds = [type(connector) for connector in learner._learner_connector.connectors]
-    return tuple(kind.__name__ for kind in kinds) == _STOCK_CONNECTORS and all(
+    left_out = None if learner.config.is_multi_agent else "AgentToModuleMapping"
+    stock = [name for name in _STOCK_CONNECTORS if name != left_out]
+    return [kind.__name__ for kind in kinds] == stock and all(
         kind.__module__.startswith("ray.rllib.") for kind in kinds
     )
+
+
+def _dealt(episodes: list[Any], learners: int) -> list[Any]:
+    """RLlib deals episodes to its learners in turn, but lists TD errors learner by learner."""
+    if len(episodes) % learners:
+        return episodes
+    each = len(episodes) // learners
+    return [episodes[i % learners * each + i // learners] for i in range(len(episodes))]
 
 
 def _update(stock: Callable[..., Any], *, episodes: Any = None, **kwargs: Any) -> Any:
@@ -144,17 +181,17 @@ def _update(stock: Callable[..., Any], *, episodes: Any = None, **kwargs: Any) -
     return stock(**{name: episodes}, **kwargs)
 
 
-def _write_from(runner: Any, writer: EpisodeWriter, replace: bool) -> None:
+def _write_from(runner: Any, writers: dict[Module, EpisodeWriter], new: list[Module]) -> None:
     """Runs in an EnvRunner, which from now on stores what the training step asks it for."""
-    if not hasattr(runner, "_raybuffer_writer"):
+    if not hasattr(runner, "_raybuffer_writers"):
         _wrap(runner, "sample", partial(_sample_and_store, runner))
-    elif not replace:
-        return
-    runner._raybuffer_writer = writer
+        runner._raybuffer_writers = {}
+    kept = {module: old for module, old in runner._raybuffer_writers.items() if module not in new}
+    runner._raybuffer_writers = writers | kept  # an old writer knows which episodes go on
 
 
 def _sample_and_store(runner: Any, stock: Callable[..., Any], **kwargs: Any) -> Any:
     if kwargs:  # the training step passes none, so this caller wants the episodes themselves
         return stock(**kwargs)
-    runner._raybuffer_writer.write(stock())
+    Arrival(stock()).write(runner._raybuffer_writers, {})
     return []

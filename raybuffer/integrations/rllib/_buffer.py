@@ -3,27 +3,42 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
-import tempfile
+import itertools
 from abc import ABCMeta
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
+import tree
+from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.utils import metrics
 from ray.rllib.utils.replay_buffers import PrioritizedEpisodeReplayBuffer
 from ray.rllib.utils.replay_buffers.base import ReplayBufferInterface
 
 import raybuffer as rb
 from raybuffer.core import checks
-from raybuffer.core.checkpoint.manifest import read_manifest
-from raybuffer.core.verbs import resolve
-from raybuffer.integrations._common import open_buffer
+from raybuffer.core.field import Key
+from raybuffer.integrations._common import AGENT, open_buffer
 from raybuffer.integrations.rllib import _nstep
-from raybuffer.integrations.rllib._algorithm import Attachment, algorithm_under_construction
-from raybuffer.integrations.rllib._episodes import EpisodeWriter, to_episodes
-
-logger = logging.getLogger(__name__)
+from raybuffer.integrations.rllib._algorithm import (
+    Attachment,
+    algorithm_under_construction,
+    modules_of,
+)
+from raybuffer.integrations.rllib._episodes import SINGLE, Arrival, Module, Transitions, to_episodes
+from raybuffer.integrations.rllib._module import ModuleBuffer, OwnBuffer
+from raybuffer.integrations.rllib._modules import Modules
 
 DEFAULT_CAPACITY = 10_000  # as in RLlib's own buffers
+
+_METRICS: dict[str, Callable[[rb.Stats], int]] = {
+    metrics.NUM_MODULE_STEPS_STORED: lambda stats: stats.size,
+    metrics.NUM_MODULE_STEPS_ADDED_LIFETIME: lambda stats: stats.stored,
+    metrics.NUM_MODULE_STEPS_EVICTED_LIFETIME: lambda stats: stats.stored - stats.size,
+    metrics.NUM_MODULE_STEPS_SAMPLED_LIFETIME: lambda stats: stats.sampled,
+}
 
 
 class _Named(ABCMeta):
@@ -42,6 +57,8 @@ class EpisodeReplayBuffer(ReplayBufferInterface, metaclass=_Named):
     write to the service themselves. `checkpoint=False` leaves the rows out of the algorithm's
     checkpoints. `timeout` bounds each wait for a service, in seconds.
 
+    With several agents each module has a buffer, in `.buffers`, and `buffer` is a dict by module.
+
     `algorithm` is the one to work for. It is found without help when RLlib makes the buffer.
     """
 
@@ -51,7 +68,7 @@ class EpisodeReplayBuffer(ReplayBufferInterface, metaclass=_Named):
         *,
         alpha: float | None = None,
         beta: float | None = None,
-        buffer: rb.Buffer | rb.Handle | str | None = None,
+        buffer: rb.Buffer | rb.Handle | str | Mapping[str, Any] | None = None,
         placement: rb.Placement | None = None,
         storage: str | rb.Disk | None = None,
         from_runners: bool = False,
@@ -76,9 +93,7 @@ class EpisodeReplayBuffer(ReplayBufferInterface, metaclass=_Named):
         elif from_runners:
             raise rb.ConfigError("from_runners needs the algorithm whose EnvRunners are to write.")
 
-        self._is_own = buffer is None
-        self._placement = placement or (rb.Placement() if from_runners else None)
-        if self._is_own:
+        if buffer is None:
             spec = rb.Spec(
                 DEFAULT_CAPACITY if capacity is None else capacity,
                 view=_nstep.view_for(steps, gamma),
@@ -86,33 +101,51 @@ class EpisodeReplayBuffer(ReplayBufferInterface, metaclass=_Named):
                 storage=storage or "cpu",
                 seed=seed,
             )
-            buffer = rb.Buffer(spec) if self._placement is None else rb.serve(spec, self._placement)
+            placement = placement or (rb.Placement() if from_runners else None)
+            make = partial(_own_buffer, spec, placement, self._timeout)
+            self._modules = Modules({SINGLE: make(0)}, make)
         elif placement is not None or storage is not None:
             raise rb.ConfigError(
                 "A given buffer has its own placement and storage: leave them out."
             )
-        self._writer = EpisodeWriter(open_buffer(buffer), self._timeout)
-        if not self._is_own:
-            _check_given(self.buffer.spec, capacity, alpha)
-            if algorithm is not None:
-                _nstep.view_to_ask(self.buffer.spec, steps, gamma)
+        else:
+            self._modules = Modules(_given_buffers(buffer, self._timeout), None)
+            for each in self._modules.held.values():
+                _check_given(each.buffer.spec, capacity, alpha)
+                if algorithm is not None:
+                    each.view_for(steps, gamma)
+        if algorithm is not None:
+            self._require_or_close(modules_of(algorithm))
 
         self._rng = np.random.default_rng(seed).spawn(1)[0]  # apart from the buffer's own draws
-        self._last_ids: Any = None
-        self._attachment = algorithm and Attachment(algorithm, self, checkpoint, from_runners)
+        self._attachment = algorithm and Attachment(
+            algorithm, self, self._modules, checkpoint, from_runners
+        )
 
     @property
     def buffer(self) -> rb.Buffer | rb.Handle:
         """Where the rows are. Restoring a checkpoint replaces a buffer of its own making."""
-        return self._writer.buffer
+        return self._one(None).buffer
 
-    def add(self, episodes: Any, weight: float | None = None, **_: Any) -> None:  # type: ignore[override]
-        """Stores a `SingleAgentEpisode`, or a list of them. Chunks of one episode are joined.
+    @property
+    def buffers(self) -> dict[str, rb.Buffer | rb.Handle]:
+        """Each module's buffer."""
+        held = self._modules.held.items()
+        return {module or DEFAULT_MODULE_ID: each.buffer for module, each in held}
 
-        `weight` is the priority of every step.
+    def add(self, episodes: Any, weight: Any = None, **_: Any) -> None:  # type: ignore[override]
+        """Stores an episode of one agent or several, or a list. Chunks of one episode are joined.
+
+        `weight` is the priority of every step, or a dict of priorities by module.
         """
-        priority = None if weight is None else checks.real("weight", weight)
-        if self._writer.write(episodes, priority) and self._attachment:
+        arrival = Arrival(episodes)
+        weights = weight if isinstance(weight, Mapping) else dict.fromkeys(arrival.pieces, weight)
+        priorities = {m: checks.real("weight", w) for m, w in weights.items() if w is not None}
+        if isinstance(weight, Mapping) and SINGLE in arrival.pieces:
+            raise rb.ConfigError("weight is a dict by module, but the episodes are of one agent.")
+        self._modules.require(arrival.pieces)
+        arrival.write({m: each.writer for m, each in self._modules.held.items()}, priorities)
+        if arrival.pieces and self._attachment:
             self._attachment.note_rows_from_driver()
 
     def sample(
@@ -125,9 +158,19 @@ class EpisodeReplayBuffer(ReplayBufferInterface, metaclass=_Named):
         gamma: float = 0.99,
         beta: float | None = None,
         to_numpy: bool = False,
+        replay_mode: str = "independent",
+        modules_to_sample: Any = None,
         **others: Any,
     ) -> Any:
-        """A list of one-step episodes, with `weights` and `n_step` in `extra_model_outputs`."""
+        """A list of one-step episodes, with `weights` and `n_step` in `extra_model_outputs`.
+
+        It has `num_items` for each module, or each of `modules_to_sample`, that has any to give.
+        """
+        if replay_mode != "independent":
+            raise rb.ConfigError(
+                f'replay_mode must be "independent", not {checks.shown(replay_mode)}: each '
+                f"module's steps are in a buffer of their own, and are drawn apart."
+            )
         if batch_length_T and batch_length_T > 1:
             raise rb.ConfigError(
                 f"EpisodeReplayBuffer gives single transitions, not sequences of {batch_length_T}, "
@@ -138,97 +181,145 @@ class EpisodeReplayBuffer(ReplayBufferInterface, metaclass=_Named):
                 checks.warn(f"include_{name} has no effect: the buffer does not store {name}.")
         size = checks.whole("num_items", batch_size_B if num_items is None else num_items)
         steps, gamma = _nstep.choices(n_step), checks.real("gamma", gamma, 0, 1)
-        if self._is_own and not _nstep.serves(self.buffer.spec.view, steps, gamma):
-            self._look_ahead(steps[-1])
-        view = _nstep.view_to_ask(self.buffer.spec, steps, gamma)
         beta = self._beta if beta is None else beta
-        batch = resolve(self.buffer.sample(size, beta=beta, view=view, timeout=self._timeout))
-        self._last_ids = batch.ids
-        dicts = self._writer.dicts | (self._attachment.dicts if self._attachment else set())
-        columns = _nstep.to_columns(batch, view, steps, gamma, self._rng, dicts)
-        if to_numpy:
-            return [episode.to_numpy() for episode in to_episodes(columns)]
-        return self._attachment.for_learner(columns) if self._attachment else to_episodes(columns)
+        chosen = self._to_sample(modules_to_sample)
+        views = {module: each.view_for(steps, gamma) for module, each in chosen.items()}
+        if len(chosen) > 1:  # if none has begun, the first to be asked waits, or says why not
+            chosen = {module: each for module, each in chosen.items() if each.has_begun()} or chosen
+        drawn = {}
+        for module, each in chosen.items():
+            batch, dicts = each.draw(size, beta, views[module]), self._dicts(module)
+            columns = _nstep.to_columns(batch, views[module], steps, gamma, self._rng, dicts)
+            drawn[module] = Transitions(columns, self._agents(module, batch))
+        if self._is_in_step and not to_numpy:
+            return self._attachment.for_learner(drawn)
+        episodes = [episode for pair in drawn.items() for episode in to_episodes(*pair)]
+        return [episode.to_numpy() for episode in episodes] if to_numpy else episodes
 
     def update_priorities(self, priorities: Any, module_id: Any = None) -> None:
-        """Gives the last batch's rows these TD errors. A uniform buffer ignores them."""
-        if self.buffer.spec.sampler.uses_priorities:
-            if self._last_ids is None:
+        """Gives a module's rows in the last batch these TD errors. Uniform replay ignores them."""
+        each = self._one(module_id)
+        if each.buffer.spec.sampler.uses_priorities:
+            if each.last_ids is None:
                 raise rb.ConfigError("update_priorities is for the last batch, but there is none.")
-            self.buffer.update_priorities(self._last_ids, priorities)
+            each.buffer.update_priorities(each.last_ids, priorities)
 
     def __len__(self) -> int:
-        return len(self.buffer)
+        return self.get_num_timesteps()
+
+    def get_module_ids(self) -> list[str]:
+        """The modules that have had rows."""
+        return [module for module in self.buffers if self.get_added_timesteps(module)]
 
     def get_num_timesteps(self, module_id: Any = None) -> int:
-        return len(self.buffer)
+        return sum(each.stats().size for each in self._modules.chosen(module_id))
 
     def get_added_timesteps(self, module_id: Any = None) -> int:
-        return resolve(self.buffer.stats()).stored
+        return sum(each.stats().stored for each in self._modules.chosen(module_id))
 
     def get_sampled_timesteps(self, module_id: Any = None) -> int:
-        return resolve(self.buffer.stats()).sampled
+        return sum(each.stats().sampled for each in self._modules.chosen(module_id))
+
+    def get_num_agent_timesteps(self) -> int:
+        return self.get_num_timesteps()
+
+    def get_added_agent_timesteps(self) -> int:
+        return self.get_added_timesteps()
 
     def get_metrics(self) -> dict[str, Any]:
-        """Nothing, since RLlib asks at every step. `.buffer.stats()` has the figures."""
-        return {}
+        """Each module's counts of steps. RLlib asks at every training step, and is then told
+        nothing: they are put in the results once for each iteration."""
+        if self._is_in_step:
+            return {}
+        stats = {module: self._one(module).stats() for module in self.buffers}
+        return {
+            name: {module: count(each) for module, each in stats.items()}
+            for name, count in _METRICS.items()
+        }
 
     def get_state(self) -> dict[str, Any]:
         """A copy of the rows, in memory. The algorithm's checkpoints go straight to disk."""
-        with tempfile.TemporaryDirectory() as folder:
-            self._save(folder)
-            return {"rows": rb.Buffer.load(folder), "dicts": set(self._writer.dicts)}
+        held = self._modules.held
+        states = {module: each.get_state() for module, each in held.items()}
+        return states[SINGLE] if SINGLE in held else {"modules": states}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            checks.instance('state["rows"]', state.get("rows"), rb.Buffer).save(folder)
-            self._restore(folder)
-        self._writer.dicts.update(state.get("dicts", ()))
+        self._modules.set_state(state.get("modules", {SINGLE: state}))
 
     def close(self) -> None:
-        """Shuts down a service of its own making. The algorithm's `stop()` calls this."""
-        if self._is_own and self._placement is not None:
-            self.buffer.shutdown()  # type: ignore[union-attr]
+        """Shuts down the services of its own making. The algorithm's `stop()` calls this."""
+        with ExitStack() as closing:
+            for each in self._modules.held.values():
+                closing.callback(each.close)
 
-    def _save(self, path: str) -> None:
-        resolve(self.buffer.save(path))
+    @property
+    def _is_in_step(self) -> bool:
+        return self._attachment is not None and self._attachment.in_step
 
-    def _restore(self, path: str) -> None:
-        self._last_ids = None
-        if self._is_own:
-            self._reopen(path, self.buffer.spec.view)
-        elif _may_take(self.buffer, read_manifest(path).spec):
-            resolve(self.buffer._restore(path))
-        else:
-            logger.warning(
-                "The given buffer keeps its rows, because it is not empty or has another spec than "
-                "the checkpoint's. To load those, serve it with restore=%r.",
-                path,
+    def _require_or_close(self, modules: list[Module]) -> None:
+        try:
+            self._modules.require(modules)
+        except BaseException:
+            self.close()
+            raise
+
+    def _one(self, module: Module) -> ModuleBuffer:
+        if len(chosen := self._modules.chosen(module)) == 1:
+            return chosen[0]
+        modules = checks.shown(list(self.buffers))
+        if module is None:
+            raise rb.ConfigError(
+                f"Each of the modules {modules} has a buffer: pass module_id, or use .buffers."
             )
-        self._writer = EpisodeWriter(self.buffer, self._timeout)  # saved episodes do not go on
+        raise rb.ConfigError(f"Module {checks.shown(module)} has no buffer. Those of {modules} do.")
 
-    def _look_ahead(self, steps: int) -> None:
-        """Changes to a view that serves any n up to `steps`, and any gamma."""
-        with tempfile.TemporaryDirectory() as folder:
-            self._save(folder)
-            self._reopen(folder, rb.Window(max(steps, self.buffer.spec.view.span), pad=True))
+    def _to_sample(self, asked: Any) -> dict[Module, ModuleBuffer]:
+        held = self._modules.held
+        if SINGLE in held or not (asked or self._attachment):
+            return held
+        if asked:
+            asked = [asked] if isinstance(asked, str) else asked
+            return {module: self._one(module) for module in asked}
+        self._modules.require(modules := self._attachment.modules())
+        return {module: held[module] for module in modules}
 
-    def _reopen(self, path: str, view: Any) -> None:
-        """Replaces its own buffer with a checkpoint's rows. If that fails, the old one stays."""
-        spec = dataclasses.replace(self.buffer.spec, view=view)
-        opened: rb.Buffer | rb.Handle
-        if self._placement is None:
-            opened = rb.Buffer.load(path, **vars(spec))
-        else:
-            opened = rb.serve(spec, self._placement, restore=path)
-        self.close()
-        self._writer.buffer = opened
+    def _dicts(self, module: Module) -> set[Key]:
+        seen = self._modules.held[module].writer.dicts
+        return seen | self._attachment.dicts(module) if self._attachment else seen
+
+    def _agents(self, module: Module, batch: rb.Batch) -> list[Any]:
+        """Whose step each sample is. Where the rows do not say, it is their module's."""
+        each = self._modules.held[module]
+        if module is SINGLE or AGENT[0] not in (each.buffer.spec.schema or ()):
+            return [module] * len(batch)
+        known = (self._attachment.agents if self._attachment else {}) | each.writer.agents
+        names = (name[0] if isinstance(name, list) else name for name in batch[AGENT[0]])
+        return [known.get(name, name) for name in names]
+
+
+def _own_buffer(
+    spec: rb.Spec, placement: rb.Placement | None, timeout: float | None, number: int
+) -> OwnBuffer:
+    seed = None if spec.seed is None else spec.seed ^ number  # or modules would draw alike
+    return OwnBuffer(dataclasses.replace(spec, seed=seed), placement, timeout)
+
+
+def _given_buffers(given: Any, timeout: float | None) -> dict[Module, ModuleBuffer]:
+    by_module = given if isinstance(given, Mapping) and given else {SINGLE: given}
+    for first, second in itertools.combinations(by_module, 2):
+        if by_module[first] == by_module[second]:
+            raise rb.ConfigError(
+                f"Modules {checks.shown(first)} and {checks.shown(second)} were given the same "
+                f"buffer, so each would learn from the other's steps. Give them one each."
+            )
+    return {module: ModuleBuffer(open_buffer(each), timeout) for module, each in by_module.items()}
 
 
 def _check_algorithm(algorithm: Any) -> None:
-    if algorithm.config.is_multi_agent:
-        raise rb.ConfigError("EpisodeReplayBuffer is for one agent, but the config has several.")
-    if isinstance(algorithm.config.replay_buffer_config.get("buffer"), rb.Buffer):
+    given = algorithm.config.replay_buffer_config.get("buffer")
+    if isinstance(given, Mapping) and not algorithm.config.is_multi_agent:
+        raise rb.ConfigError("buffer is a dict by module, but the config is for a single agent.")
+    if any(isinstance(each, rb.Buffer) for each in tree.flatten(given)):
         raise rb.ConfigError(
             "RLlib copies its config, and a Buffer with it. Give a handle or a name, or leave "
             "buffer out and use algorithm.local_replay_buffer.buffer."
@@ -245,10 +336,3 @@ def _check_given(spec: rb.Spec, capacity: Any, alpha: Any) -> None:
                 f"{name} is {checks.shown(asked)}, but the given buffer's is {held[name]}. "
                 f"Leave it out."
             )
-
-
-def _may_take(buffer: rb.Buffer | rb.Handle, saved: rb.Spec) -> bool:
-    """Whether restoring would cost the others who use a buffer neither rows nor their spec."""
-    spec = buffer.spec
-    spec = dataclasses.replace(spec, schema=spec.schema or saved.schema, storage=saved.storage)
-    return spec == saved and not len(buffer)
