@@ -7,7 +7,8 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
+from functools import partialmethod
 from pathlib import Path
 
 import pytest
@@ -69,6 +70,17 @@ def test_a_group_run_alone_gives_its_targets_a_verdict(bench, tmp_path):
         "away/add/time/raybuffer:ray-call",
     }
     assert f"{len(targets) - 2} not measured" in printed
+
+
+def test_the_algorithms_group_measures_each_of_its_targets(bench, job, pooled, monkeypatch):
+    group = bench("groups.algorithms")
+    monkeypatch.setitem(group.HOLDERS, "served", lambda spec: nullcontext(pooled(spec)))
+    monkeypatch.setattr(bench("contestants.served"), "RAMP_BYTES", 0)
+    monkeypatch.setattr(type(job), "compare", partialmethod(type(job).compare, rounds=1))
+    job.arguments.update(only="")
+    group.measure(job)
+    targets = {each.ours for each in bench("targets").TARGETS if "algorithms/" in each.ours}
+    assert {name for name in recorded(job) if ":" in name} == targets
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

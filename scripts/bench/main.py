@@ -3,6 +3,7 @@
 scripts/bench/run                                         # the targets and the docs' tables
 scripts/bench/run -g targets                              # the targets alone
 scripts/bench/run -g shards -w prioritized                # one ratio, while tuning
+scripts/bench/run -g algorithms --only mix                # some of that group's cases
 scripts/bench/run -w control -c raybuffer cpprb           # a slice of the speed table
 scripts/bench/run -c raybuffer raybuffer-oldest           # the newest stack and the oldest
 scripts/bench/run -g growth memory                        # these two run only when named
@@ -23,7 +24,7 @@ from timing import machine
 from workloads import WORKLOADS
 
 TARGET_GROUPS = ("peers", "images", "contended", "shards", "shards-unshared", "away")
-TARGET_GROUPS += ("writers", "processes")
+TARGET_GROUPS += ("writers", "processes", "algorithms")
 USUAL_GROUPS = (*TARGET_GROUPS, "link", "speed", "load", "shapes", "startup")
 GROUPS = ("targets", *USUAL_GROUPS, "growth", "memory")
 
@@ -46,7 +47,7 @@ def arguments():
             help=", ".join(choices),
         )
     add = parser.add_argument
-    add("--only", default="", help="growth cases whose names contain this, such as window-queue")
+    add("--only", default="", help="the cases of growth or algorithms whose names contain this")
     add("--seconds", type=positive, default=0.4, help="a timed window; a ratio's scale with it")
     add("--scale", type=positive, default=1.0, help="multiplies the rows held, for a trial")
     add("--blas-threads", type=int, default=1, help="OPENBLAS_NUM_THREADS")
@@ -85,11 +86,11 @@ def run_group(run, group, given):
         return
     if group == "growth":
         held = {"raybuffer", "raybuffer-local"} & set(given.contestants or ["raybuffer"])
-        what |= {"contestants": sorted(held), "only": given.only}
+        what |= {"contestants": sorted(held)}
     elif group == "peers":
         rivals = ("torchrl-ray-default", "cpprb")
         what["rivals"] = [name for name in rivals if name in (given.contestants or rivals)]
-    what |= {"group": group, "processes": given.processes, "delay": given.delay}
+    what |= {"group": group, "processes": given.processes, "delay": given.delay, "only": given.only}
     variables = UNSHARED if group in ("shards-unshared", "away") else ()
     run.job(group, f"groups.{group.removesuffix('-unshared')}:measure", None, variables, **what)
 

@@ -51,6 +51,14 @@ def _images(group, limit, bound, title):
         yield _ratio(f"{name}{title}", f"{group}/{name}/time/raybuffer:{limit}", bound)
 
 
+def _algorithm(title, case, sides, bound, served=None, unit=THE_TIME):
+    for holder, where, own in (
+        ("local", "in process", bound),
+        ("served", "served", served or bound),
+    ):
+        yield _ratio(f"{title}, {where}", f"algorithms/{case}/{holder}/time/{sides}", own, unit)
+
+
 TARGETS = (
     _against("control", "torchrl-ray-default", 100),
     _against("control", "cpprb", 2),
@@ -70,6 +78,14 @@ TARGETS = (
     _ratio("add and flush, over an empty Ray call", "away/add/time/raybuffer:ray-call", 1),
     _ratio("64 writers over one, in processor time", "writers/64-steps/cpu/64:1", 2),
     _ratio("64 client processes against 8", "processes/turn/time/64:8", 50, SHARE),
+    *_algorithm("Hindsight, against SB3's", "hindsight", "raybuffer:sb3", 5, unit=AS_FAST),
+    *_algorithm("update, over NumPy's assignment", "update", "raybuffer:numpy", 3, served=6),
+    *_algorithm("control: a mix of two over one buffer", "mix-control", "two:one", 2),
+    *_algorithm("prioritized: a mix of two over one buffer", "mix-prioritized", "two:one", 2),
+    *_algorithm("atari: a mix of two over one buffer", "mix-atari", "two:one", 2),
+    *_algorithm("Episodes with 10x the rows", "episodes-growth", "10x:1x", 1.5),
+    *_algorithm("Hindsight with 10x the rows", "hindsight-growth", "10x:1x", 1.5),
+    *_algorithm("max_lag with 10x the rows, most expired", "expired-growth", "10x:1x", 1.5),
 )
 
 

@@ -49,12 +49,13 @@ def streamed(contestant, replay, workload, shared=True):
     """The operation through `batches()` or `writer()`. A read must go the way `shared` says."""
     with closing(local.streamed(contestant, replay, workload)) as operations:
         operation = next(operations)
-        if workload.batch:
-            # After a pause a reader takes its learner for slow, and draws few batches at a time.
-            ramp = RAMP_BYTES // workload.batch_bytes
-            verify = partial(verify_sharing, replay, shared)
-            operation = dataclasses.replace(operation, verify=verify, ramp=ramp)
-        yield operation
+        yield at_full_speed(operation, replay, workload, shared) if workload.batch else operation
+
+
+def at_full_speed(operation, replay, workload, shared=True):
+    """After a pause a reader takes its learner for slow, and draws few batches at a time."""
+    verify = partial(verify_sharing, replay, shared)
+    return dataclasses.replace(operation, verify=verify, ramp=RAMP_BYTES // workload.batch_bytes)
 
 
 def awaited(contestant, replay, workload):
