@@ -57,7 +57,7 @@ def describe(source: str, plot: Path | None, as_json: bool, address: str | None)
     from raybuffer.integrations.offline._export import means_checkpoint
 
     if plot:
-        with needs_extra("examples"):
+        with needs_extra("plot"):
             from raybuffer.cli.plotting import draw
     frames = FRAMES if plot else 0
     if means_checkpoint(source):

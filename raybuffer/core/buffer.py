@@ -4,7 +4,7 @@ import dataclasses
 import os
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -65,7 +65,7 @@ class Buffer(Verbs):
         At a smaller capacity the newest rows are kept. Storage is "cpu" unless it is changed.
         """
         buffer = cls.__new__(cls)
-        buffer._start(_load(path, changes))
+        buffer._start(*_load(path, changes))
         return buffer
 
     def stats(self) -> Stats:
@@ -89,7 +89,7 @@ class Buffer(Verbs):
     def save(self, path: Any) -> None:
         from raybuffer.core.checkpoint.save import save_ring
 
-        save_ring(self._settled(), checks.absolute("path", path))
+        save_ring(self._settled(), checks.absolute("path", path), self._midway)
 
     def clear(self) -> None:
         self._settled().clear()
@@ -113,19 +113,19 @@ class Buffer(Verbs):
             for name, content in state["files"].items():
                 (Path(folder) / name).parent.mkdir(exist_ok=True)
                 (Path(folder) / name).write_bytes(content)
-            self._start(_load(folder, {"storage": state["storage"]}))
+            self._start(*_load(folder, {"storage": state["storage"]}))
 
-    def _start(self, ring: Ring) -> None:
+    def _start(self, ring: Ring, midway: Iterable[int] = ()) -> None:
         self._unsent: dict[Any, None] = {}  # writers, in the order in which they staged rows
         warn_of_passed_flags(ring.spec)
-        self._use(ring)
+        self._use(ring, midway)
 
-    def _use(self, ring: Ring) -> None:
+    def _use(self, ring: Ring, midway: Iterable[int] = ()) -> None:
         self._ring, self._spec, self._layout = ring, ring.spec, ring.layout
         self._is_on_gpu = device_of(ring.spec.storage) not in (None, "cpu")
         self._is_direct = allows_direct(ring)
         self._version = None if ring.state.version == NO_VERSION else ring.state.version
-        self._midway = {key for key in ring.streams.positions() if ring.is_open(key, ENDED | CUT)}
+        self._midway = set(midway)
 
     def _settled(self) -> Ring:
         """The ring, once it holds every step that a writer has taken."""
@@ -147,9 +147,9 @@ class Buffer(Verbs):
 
     def _restore(self, path: Any) -> None:
         issued = self._settled().state.next_id
-        ring = _load(path, {"storage": self._spec.storage})
+        ring, midway = _load(path, {"storage": self._spec.storage})
         ring.state.next_id = leap_from(max(issued, ring.state.next_id))
-        self._use(ring)
+        self._use(ring, midway)
 
     def _agree(self, layout: Layout) -> None:
         spec, old = with_layout(self._spec, layout), self._ring
@@ -339,7 +339,8 @@ def _memory_for(spec: Spec) -> Any:
     return private_memory(spec.storage)
 
 
-def _load(path: Any, changes: dict[str, Any]) -> Ring:
+def _load(path: Any, changes: dict[str, Any]) -> tuple[Ring, list[int]]:
+    """Also gives the named streams that are in the middle of an episode."""
     from raybuffer.core.checkpoint.load import load_ring
     from raybuffer.core.checkpoint.manifest import read_manifest
 
@@ -350,4 +351,5 @@ def _load(path: Any, changes: dict[str, Any]) -> Ring:
     spec = dataclasses.replace(manifest.spec, **changes)
     ring = load_ring(manifest, spec, _memory_for(spec))
     ring.cut([key for key in ring.streams.positions() if key > 0])  # their writers are gone
-    return ring
+    held = [key for key in ring.streams.positions() if ring.is_open(key, ENDED | CUT)]
+    return ring, held + manifest.shards[0].midway

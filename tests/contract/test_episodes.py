@@ -133,6 +133,16 @@ def test_a_checkpoint_of_single_rows_opens_as_episodes(tmp_path):
     assert episodes_in(batch) == [(4,), (5, 6)]
 
 
+def test_a_loaded_buffer_knows_that_an_evicted_stream_is_in_mid_episode(tmp_path):
+    buffer = rb.Buffer(rb.Spec(4, view=rb.Episodes()))
+    buffer.store(steps([1, 2]), stream="a")
+    buffer.store(steps([5, 6, 7, 8], terminated=[5, 8]))
+    buffer.save(tmp_path)
+    buffer = rb.Buffer.load(tmp_path)
+    buffer.store(steps([3], terminated=[3]), stream="a")
+    assert episodes_in(*buffer.epochs(9)) == [(6, 7, 8)]
+
+
 def test_episodes_need_an_end_flag():
     with pytest.raises(rb.SchemaError, match="Episodes needs a flag"):
         rb.Buffer(rb.Spec(8, view=rb.Episodes())).store({"x": np.arange(2)})

@@ -62,6 +62,7 @@ class Shard(_Strict):
     index: File
     segments: list[File]
     mutable: list[File] = []
+    midway: list[int] = []  # a Buffer's named streams that are in the middle of an episode
     counters: Counters
     generator: Annotated[int, pydantic.Field(ge=0, lt=2**64)]
 

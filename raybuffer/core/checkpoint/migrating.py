@@ -7,11 +7,10 @@ import numpy as np
 
 from raybuffer.core.checkpoint.manifest import Manifest
 from raybuffer.core.field import nest
+from raybuffer.core.memory.storage import Source
 from raybuffer.core.rows.chunk import CUT, Chunk, Packed, aligned, compact, mark_firsts
-from raybuffer.core.rows.compression import EXPANDER, damaged
-from raybuffer.core.rows.copying import IN_ORDER, gather_parts
 from raybuffer.core.rows.encoding import encode
-from raybuffer.core.rows.layout import Column, layout_of, parts_table
+from raybuffer.core.rows.layout import Column, layout_of
 
 _PIECE_BYTES = 1 << 24
 
@@ -51,19 +50,11 @@ def _with_last_axes(chunk: Chunk) -> Iterator[Chunk]:
 def _cut_again(chunk: Chunk, columns: list[Column]) -> Chunk:
     records, refs, blobs = chunk.rows
     alone = layout_of(nest({column.key: chunk.layout.fields[column.key] for column in columns}))
-    values = [_joined(chunk, column) for column in columns]
+    source, rows = Source(chunk.layout, *chunk.rows), np.arange(len(chunk))
+    values = [source.column(dataclasses.replace(column, run=0), rows) for column in columns]
     new = encode(alone, values, chunk.keys, chunk.lanes, None).rows
     start, refs = aligned(len(blobs)), refs.copy()
     for column, twin in zip(columns, alone.columns, strict=True):
         refs[:, column.references] = new.refs[:, twin.references] + np.array([start, 0])
     blobs = np.concatenate([np.pad(blobs, (0, start - len(blobs))), new.blobs])
     return dataclasses.replace(chunk, rows=Packed(records, *compact(refs, blobs)))
-
-
-def _joined(chunk: Chunk, column: Column) -> np.ndarray:
-    out = np.empty(len(chunk) * column.nbytes, np.uint8)
-    rows = np.arange(len(chunk), dtype=np.int32)[:, None]
-    table = parts_table([column], {column: 0})
-    if not gather_parts(chunk.rows.refs, chunk.rows.blobs, rows, IN_ORDER, table, out, EXPANDER):
-        raise damaged()
-    return out.view(column.dtype).reshape(len(chunk), *column.shape)

@@ -233,14 +233,14 @@ def commit(folder: Path, spec: Spec, shards: list[dict[str, Any]], service: str 
                 shutil.rmtree(other, ignore_errors=True)
 
 
-def save_ring(ring: Ring, path: str) -> None:
+def save_ring(ring: Ring, path: str, midway: set[int]) -> None:
     with draft(Path(path)) as folder:
         snapshot = Snapshot(ring, folder)
         try:
             snapshot.save_before(np.inf)
         finally:
             snapshot.release()
-        commit(folder, ring.spec, [snapshot.finish()], None)
+        commit(folder, ring.spec, [snapshot.finish() | {"midway": sorted(midway)}], None)
 
 
 def _is_replaceable(path: Path) -> bool:

@@ -76,6 +76,8 @@ class DeviceSource(Source):
         return signed(values.view(dtype)).view(shape)
 
     def column(self, column: Column, rows: Array) -> Array:
+        if not rows.size:
+            return np.empty((*rows.shape, *column.shape), column.dtype)
         values = downloaded(self.gather(column, rows, *self.indices(rows)))
         return values.view(column.dtype).reshape((*rows.shape, *column.shape))
 

@@ -1,6 +1,7 @@
 """Where a ring's bytes are: a table of slots, and an arena for the parts that are not inline."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,14 @@ from raybuffer.core.memory.machine import room_for_rows
 from raybuffer.core.memory.regions import Memory, carve, lay_out
 from raybuffer.core.rows.chunk import NO_BYTES, TERMINATED, UNFILLED, Packed, compact
 from raybuffer.core.rows.compression import EXPANDER, damaged
-from raybuffer.core.rows.copying import IN_ORDER, copy_blobs, gather_parts, transpose_each
-from raybuffer.core.rows.layout import Column, Layout, inline_view, parts_table
+from raybuffer.core.rows.copying import (
+    IN_ORDER,
+    copy_blobs,
+    gather_inline,
+    gather_parts,
+    transpose_each,
+)
+from raybuffer.core.rows.layout import Column, Layout, gather_table
 from raybuffer.core.spec import Spec, device_of
 
 # The header's words. A floor is published before any row below it is overwritten.
@@ -38,6 +45,11 @@ def table_places(spec: Spec, layout: Layout, slots: int) -> tuple[dict[str, Any]
     )
 
 
+@lru_cache(maxsize=256)
+def _table_of(column: Column) -> np.ndarray:
+    return gather_table([column], {column: 0})
+
+
 class Source:
     """Rows in host memory that can be read: a ring's own, a mapping of them, or a packed copy."""
 
@@ -47,14 +59,12 @@ class Source:
         self.layout, self.records, self.refs, self.blobs = layout, records, refs, blobs
 
     def column(self, column: Column, rows: np.ndarray) -> np.ndarray:
-        """A fixed-size field of these rows, on the host."""
-        if column.is_inline:
-            return inline_view(self.records, column)[rows]
+        """A fixed-size field of these rows, on the host. Padding gives zeros."""
         out = np.empty(rows.size * column.nbytes, np.uint8)
-        table, each = parts_table([column], {column: 0}), rows.astype(np.int32).reshape(-1, 1)
-        if out.size and not gather_parts(
-            self.refs, self.blobs, each, IN_ORDER, table, out, EXPANDER
-        ):
+        each, table = rows.astype(np.int32).reshape(-1, 1), _table_of(column)
+        if column.is_inline:
+            gather_inline(self.records, each, IN_ORDER, table, out)
+        elif not gather_parts(self.refs, self.blobs, each, IN_ORDER, table, out, EXPANDER):
             raise damaged()
         if column.run:
             transpose_each(out, column.parts, column.pixels, column.run)

@@ -15,7 +15,7 @@ from raybuffer.core.read.requests import Delivery
 from raybuffer.core.read.varying import owned, padded, text_values, varying_values
 from raybuffer.core.rows.compression import EXPANDER, damaged
 from raybuffer.core.rows.copying import IN_ORDER, gather_inline, gather_parts, transpose_each
-from raybuffer.core.rows.layout import Column, Layout, parts_table
+from raybuffer.core.rows.layout import Column, Layout, gather_table
 from raybuffer.core.spec import View
 from raybuffer.core.tensors import as_tensor
 from raybuffer.core.views.folding import folded
@@ -177,12 +177,9 @@ assembler = lru_cache(maxsize=256)(Assembler)
 
 
 def _kernel_tables(columns: list[Column], starts: dict[Column, int]) -> list[np.ndarray | None]:
-    inline = [(c.start, c.nbytes, starts[c]) for c in columns if c.is_inline]
+    inline = [column for column in columns if column.is_inline]
     outside = [column for column in columns if not column.is_inline and column.nbytes]
-    return [
-        np.array(inline, np.int64) if inline else None,
-        parts_table(outside, starts) if outside else None,
-    ]
+    return [gather_table(each, starts) if each else None for each in (inline, outside)]
 
 
 def deliver(view: View, parts: Sequence[Part], delivery: Delivery, evicted: int = 0) -> Any:

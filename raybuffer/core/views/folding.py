@@ -23,15 +23,12 @@ class _HostFolder(NamedTuple):
 
     def weighted_sum(self, column: Column, rows: Array, weights: Array) -> Array:
         values = self.source.column(column, rows).astype(np.float64)
-        values[rows < 0] = 0
         dtype = column.dtype if is_float(column.dtype) else np.float32
         return (np.moveaxis(values, 1, -1) @ weights).astype(dtype)
 
     def either(
         self, where: Array, chosen: tuple[Column, Array], otherwise: tuple[Column, Array]
     ) -> Array:
-        values, others = (
-            self.source.column(each, rows[:, 0]) for each, rows in (otherwise, chosen)
-        )
-        np.copyto(values, others, where=where.reshape(-1, *[1] * (values.ndim - 1)))
+        values, places = self.source.column(otherwise[0], otherwise[1][:, 0]), where.nonzero()[0]
+        values[places] = self.source.column(chosen[0], chosen[1].take(places))
         return values
