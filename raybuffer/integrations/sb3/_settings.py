@@ -25,10 +25,11 @@ def calling_model() -> OffPolicyAlgorithm | None:
     return None
 
 
-def view_for(n_steps: int | None, gamma: float | None, model: OffPolicyAlgorithm | None) -> View:
+def view_for(n_steps: int | None, gamma: float | None) -> View:
     """The view of a buffer that the adapter makes itself."""
     if n_steps is None or n_steps == 1:
         return rb.Rows()
+    model = calling_model()
     if gamma is None and model is None:
         checks.warn(
             f"n_steps={n_steps} needs a discount, and no model made this buffer, so it uses "
@@ -37,9 +38,11 @@ def view_for(n_steps: int | None, gamma: float | None, model: OffPolicyAlgorithm
     return rb.NStep(n_steps, getattr(model, "gamma", DEFAULT_GAMMA) if gamma is None else gamma)
 
 
-def check_view(view: View, n_steps: int | None, gamma: float | None) -> None:
+def check_view(n_steps: int | None, gamma: float | None, view: View) -> None:
     """Refuses a given buffer whose samples are not the ones that were asked for."""
-    if isinstance(view, rb.Window):
+    if isinstance(view, rb.Hindsight):
+        raise rb.ConfigError(f"{view} needs new rewards for its new goals. Use HerReplayBuffer.")
+    if not isinstance(view, rb.Rows | rb.NStep):
         raise rb.ConfigError(f"Stable-Baselines3 learns from Rows or NStep, not {view}.")
     own_gamma = view.gamma if isinstance(view, rb.NStep) else gamma
     if n_steps is not None and (n_steps != view.span or gamma not in (None, own_gamma)):
@@ -92,10 +95,14 @@ def warn_of_differences(model: OffPolicyAlgorithm, spec: rb.Spec) -> None:
         )
     for asked in {options.get("n_steps"), model.n_steps if model.n_steps > 1 else None}:
         if asked not in (None, view.span):
+            remedy = (
+                "Hindsight replay learns from single steps."
+                if isinstance(view, rb.Hindsight)
+                else f'For a new buffer, pass replay_buffer_kwargs={{"n_steps": {asked}}}. A given '
+                f"or loaded one keeps the view of its spec."
+            )
             checks.warn(
-                f"The model asks for n_steps={asked}, but its buffer gives {view.span}. For a new "
-                f'buffer, pass replay_buffer_kwargs={{"n_steps": {asked}}}. A given or loaded '
-                f"one keeps the view of its spec."
+                f"The model asks for n_steps={asked}, but its buffer gives {view.span}. {remedy}"
             )
     if spec.sampler.uses_priorities:
         checks.warn(
