@@ -35,6 +35,26 @@ def test_ranks_share_an_epoch_in_equally_many_batches(make):
     assert sorted(x for batch in first + second for x in batch) == list(range(21))
 
 
+def test_an_epoch_has_each_sample_of_a_view_of_episodes_once(make):
+    rows = {
+        "x": np.arange(1, 7),
+        "goal": np.zeros(6, int),
+        "done": np.array([0, 1, 0, 0, 1, 0], bool),
+    }
+    episodes, goals = (
+        make(rb.Spec(9, view=view))
+        for view in (rb.Episodes(), rb.Hindsight("x", "goal", 1, "final"))
+    )
+    for buffer in episodes, goals:
+        resolve(buffer.store(rows, stream="unfinished"))
+
+    assert values(EpochDataset(episodes, 2, shuffle=False)) == [[[1, 2, 0], [3, 4, 5]]]
+    (batch,) = DataLoader(EpochDataset(goals, 9, shuffle=False), batch_size=None)
+    assert batch["goal"].tolist() == [2, 2, 5, 5, 5] and batch.relabelled.all()
+    (batch,) = DataLoader(BatchDataset(episodes, 50, 1), batch_size=None)
+    assert torch.equal(batch.mask, batch["x"] > 0)
+
+
 def test_each_pass_is_shuffled_anew_unless_its_number_is_set(make):
     dataset = EpochDataset(filled(make), 21)
     first, second = values(dataset), values(dataset)

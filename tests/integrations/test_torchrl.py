@@ -60,6 +60,31 @@ def shares(replay):
     return (drawn.bincount() / len(drawn)).tolist()
 
 
+def test_episodes_come_whole_from_writes_that_split_them(make):
+    replay = ReplayBuffer(make(rb.Spec(100, view=rb.Episodes(), seed=0)))
+    steps = rollout(two_counters(), 10)
+    for piece in steps.split(5, dim=1):
+        replay.extend(piece)
+
+    sample = replay.sample(50)
+    real = sample["collector", "mask"]
+    assert sample.shape == (50, 7) and set(real.sum(1).tolist()) == {4, 7}
+    assert torch.equal(sample["next", "done"][..., 0].long().argmax(1), real.sum(1) - 1)
+    assert (sample["observation"][..., 0].diff()[real[:, 1:]] == 1).all()
+
+
+def test_hindsight_marks_the_samples_whose_goals_it_replaced(make):
+    view = rb.Hindsight("next_obs/observation", ("obs/goal", "next_obs/goal"), 0.5, "final")
+    replay, steps = ReplayBuffer(make(rb.Spec(100, view=view, seed=0))), rollout(counter(), 3)
+    steps["goal"] = steps["next", "goal"] = torch.full((3, 1), -1.0)
+    replay.extend(steps)
+
+    sample = replay.sample(50)
+    goals = torch.where(sample["relabelled"][:, None], steps["next", "observation"][-1], -1)
+    assert torch.equal(sample["goal"], goals) and torch.equal(sample["next", "goal"], goals)
+    assert len(goals.unique()) == 2
+
+
 @pytest.mark.parametrize("extend_buffer", [True, False])
 def test_a_collector_writes_the_steps_that_happened(make, extend_buffer):
     inner = Counter()

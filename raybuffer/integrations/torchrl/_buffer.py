@@ -82,7 +82,8 @@ class ReplayBuffer:
     def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
         """A batch with `index`, and `priority_weight` if it is prioritized.
 
-        `NStep` adds `steps_to_next_obs`, and a padded `Window` adds `("collector", "mask")`.
+        `NStep` adds `steps_to_next_obs`, `Episodes` or a padded `Window` adds
+        `("collector", "mask")`, and `Hindsight` adds `relabelled`.
         """
         n = self.batch_size if batch_size is None else batch_size
         if n is None:

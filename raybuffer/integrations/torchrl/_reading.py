@@ -35,6 +35,8 @@ def to_sample(batch: rb.Batch, spec: rb.Spec) -> tuple[TensorDict, dict[str, tor
     if batch.mask is not None:
         entries[MASK] = batch.mask
     info = {"index": batch.ids}
+    if batch.relabelled is not None:
+        info["relabelled"] = batch.relabelled
     if spec.sampler.uses_priorities:
         info["priority_weight"] = batch.weights
     for name, values in info.items():
