@@ -34,8 +34,12 @@ def run(ray_session, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "arguments"),
-    [("sac_pendulum.py", "--steps 510"), ("apex_cartpole.py", "--updates 1")],
-    ids=["sac", "apex"],
+    [
+        ("sac_pendulum.py", "--steps 510"),
+        ("apex_cartpole.py", "--updates 1"),
+        ("ppo_cartpole.py", "--updates 1"),
+    ],
+    ids=["sac", "apex", "ppo"],
 )
 def test_an_agent_that_has_not_learned_exits_with_an_error(run, name, arguments):
     with pytest.raises(SystemExit, match="did not learn"):
@@ -77,9 +81,34 @@ def test_apex_learns_to_balance_the_pole_from_both_shards(run, capsys):
     assert re.search(r"hold \[[1-9]\d*, [1-9]\d*\]", capsys.readouterr().out)
 
 
-def test_the_world_model_learns_from_every_workers_frames(run, capsys):
+def test_ppo_learns_to_balance_the_pole_while_late_unrolls_expire(run, capsys):
+    run("ppo_cartpole.py", "--updates 60 --target 250")
+    assert re.search(r"and [1-9]\d* expired", capsys.readouterr().out)
+
+
+def test_ppo_notices_a_row_of_an_older_policy(run, monkeypatch):
+    monkeypatch.setattr(rb.Handle, "set_version", lambda replay, version: replay.stats())
+    with pytest.raises(SystemExit, match="got a row of an older policy"):
+        run("ppo_cartpole.py", "--updates 20")
+
+
+def test_the_world_model_learns_from_every_worker_and_resumes_from_its_latents(
+    run, capsys, monkeypatch
+):
+    step, given, made = torch.nn.GRUCell.forward, [], []
+
+    def watched_step(cell, inputs, latent):
+        result = step(cell, inputs, latent)
+        given.append(latent.detach()), made.append(result.detach())
+        return result
+
+    monkeypatch.setattr(torch.nn.GRUCell, "forward", watched_step)
     run("dreamer_windows.py", "--workers 2 --steps 50 --updates 30")
     assert "holds 100 steps" in capsys.readouterr().out
+
+    # Each update takes 16 steps, and only the buffer carries a latent from one update to another.
+    starts = [latent for latents in given[: 30 * 16 : 16] for latent in latents if latent.any()]
+    assert len(starts) > 30 and all((torch.cat(made) == each).all(1).any() for each in starts)
 
 
 def test_the_batched_pendulums_are_held_up(run, capsys):

@@ -84,8 +84,61 @@ def test_every_key_reaches_its_argument(load):
     )
 
 
+LATER = """\
+capacity: 100
+schema:
+  at: {shape: [2], dtype: float32}
+  goal: {shape: [2], dtype: float32}
+  done: {shape: [], dtype: bool}
+  latent: {shape: [8], dtype: float16, mutable: true}
+  policy: {shape: [], dtype: int64, role: version}
+limit: {max_lag: 0}
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "view"),
+    [
+        ("episodes", rb.Episodes()),
+        ("{kind: episodes, max_length: 1e3}", rb.Episodes(1000)),
+        ("{kind: hindsight, achieved: at, goals: goal}", rb.Hindsight("at", ("goal",))),
+        (
+            "{kind: hindsight, achieved: [at], goals: [goal], share: 0.5, strategy: Final}",
+            rb.Hindsight(("at",), ("goal",), 0.5, "final"),
+        ),
+    ],
+)
+def test_mutable_fields_versions_and_views_of_episodes_have_keys_too(load, text, view):
+    schema = dict.fromkeys(["at", "goal"], rb.Field(2, "float32")) | {
+        "done": rb.Field((), "bool"),
+        "latent": rb.Field(8, "float16", mutable=True),
+        "policy": rb.Field((), "int64", role="version"),
+    }
+    assert load(f"{LATER}view: {text}").spec == rb.Spec(
+        100, schema, view, limit=rb.Limit(max_lag=0)
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("achieved: at, ", "", "line 9: view.achieved: is required."),
+        ("goals: goal", "goals: gaol", 'line 9: view: Hindsight goals names "gaol"'),
+        ("goals: goal", "goals: latent", 'line 9: view: goal "latent" is float16[8]'),
+        ("goal}", "goal, share: 4}", "line 9: view.share: share must be"),
+        (", role: version", "", "line 8: limit: max_lag needs each row's version"),
+        ("int64", "float32", "line 7: schema.policy"),
+        ("mutable: true", "mutable: maybe", "line 6: schema.latent.mutable: must be true or false"),
+    ],
+)
+def test_a_mistake_in_those_is_named_with_its_line(load, old, new, message):
+    text = LATER + "view: {kind: hindsight, achieved: at, goals: goal}"
+    with pytest.raises(rb.ConfigError, match=re.escape(message)):
+        load(text.replace(old, new, 1))
+
+
 @dataclasses.dataclass(frozen=True)
-class Hindsight(View):
+class Wishes(View):
     goals: tuple[Name, ...]
     strategy: Literal["future", "final"] = "future"
     shares: tuple[float, float] = (0.5, 0.5)
@@ -104,14 +157,14 @@ class NewSpec(rb.Spec):
 
 
 def test_a_new_argument_or_view_needs_only_its_annotation(load, monkeypatch, request):
-    VIEWS.append(Hindsight)
+    VIEWS.append(Wishes)
     request.addfinalizer(VIEWS.pop)
     monkeypatch.setattr(loading, "Spec", NewSpec)
     text = (
-        "capacity: 5\nmax_lag: 1e3\nspare_bytes: 2KiB\nview:\n  kind: hindsight\n  goals: goal\n"
+        "capacity: 5\nmax_lag: 1e3\nspare_bytes: 2KiB\nview:\n  kind: wishes\n  goals: goal\n"
         "  strategy: Final\n  shares: [0.2, 8e-1]\n  consumers: {score: tokens, train: ~}\n"
     )
-    view = Hindsight(("goal",), "final", (0.2, 0.8), {"score": ["tokens"], "train": None})
+    view = Wishes(("goal",), "final", (0.2, 0.8), {"score": ["tokens"], "train": None})
     assert load(text).spec == NewSpec(5, view=view, max_lag=1000, spare_bytes=2048)
     for old, new, message in [
         ("1e3", "0", "line 2: max_lag: max_lag must be at least 1."),
@@ -187,7 +240,7 @@ def test_names_that_yaml_would_take_for_something_else_stay_text(load):
             "prioritised",
             "sampler.kind: 'prioritised' is not known. Did you mean \"p",
         ),
-        ("kind: nstep, ", "", "view.kind: is required. Use one of: rows, nstep, window."),
+        ("kind: nstep, ", "", "view.kind: is required. Use one of: rows, nstep, window, "),
         ("alpha", "alfa", 'line 14: sampler.alfa: is not a key here. Did you mean "alpha"?'),
         ("uint8", "unit8", "line 7: schema.obs.pixels.dtype: 'unit8' is not known. Did you mean"),
         ("0.99", "1.5", "line 13: view.gamma: gamma must be a finite number from 0 to 1"),
