@@ -1,7 +1,7 @@
 # PPO, sized for HalfCheetah: a queue of 64-step unrolls, each read once. After `set_version`, it
 # drops every unroll that has a step of an older policy.
 name: ppo
-capacity: 8_192
+capacity: 32_768
 schema:
   obs: {shape: [17], dtype: float32}
   action: {shape: [6], dtype: float32}
