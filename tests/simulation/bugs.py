@@ -6,6 +6,11 @@ from unittest import mock
 
 import numpy as np
 
+from raybuffer.core.ring.gate import Gate
+from raybuffer.core.ring.ring import Ring
+from raybuffer.core.ring.trajectories import Trajectories
+from raybuffer.core.rows.chunk import FIRST
+from raybuffer.core.views.episodes import Episodes
 from raybuffer.core.write.router import Router
 from raybuffer.core.write.writer import Writer
 from raybuffer.service import host
@@ -13,6 +18,7 @@ from raybuffer.service.client import admission, planner, reader, sink
 from raybuffer.service.client.client import Client
 from raybuffer.service.client.drawing import Drawing
 from raybuffer.service.client.remote import Remote
+from raybuffer.service.client.sender import Sender
 from raybuffer.service.protocol import Ping, Stored
 from raybuffer.service.shard.changes import Changes
 from raybuffer.service.shard.receipts import Receipts
@@ -25,7 +31,7 @@ def _instead_of(owner, name):
 
     def patch_of(faulty):
         original = getattr(owner, name)
-        return mock.patch.object(owner, name, lambda *rest: faulty(original, *rest))
+        return mock.patch.object(owner, name, lambda *rest, **more: faulty(original, *rest, **more))
 
     return patch_of
 
@@ -39,6 +45,8 @@ no_cut_at_a_gap = mock.patch.object(admission, "_gap", lambda _: Ping())
 no_refunds = mock.patch.object(planner.Planner, "refund", lambda *_: None)
 no_limit_on_writers = mock.patch.object(sink, "rows_allowed", lambda *_: 1000)
 no_check_for_overwritten_rows = mock.patch.object(Mapping, "floor", lambda _: 0)
+no_check_for_updated_rows = mock.patch.object(Mapping, "is_revised", lambda *_: False)
+no_expiry_of_leftovers = mock.patch.object(planner.Planner, "_drop_stale", lambda *_: None)
 
 
 @_instead_of(planner, "batches_allowed")
@@ -54,6 +62,13 @@ def an_open_connection_counts_for_nothing(do_chores, shard, _):
 @_instead_of(Changes, "_append")
 def a_cut_writer_is_not_told(append, *arguments):
     return Stored(append(*arguments).first_id)
+
+
+@_instead_of(Changes, "_append")
+def a_gap_uses_up_the_news_of_a_cut(append, changes, change, client):
+    for key in () if change.cuts is None else change.cuts.tolist():
+        changes._durable.lapsed.pop(key, None)
+    return append(changes, change, client)
 
 
 @_instead_of(reader.Reader, "__anext__")
@@ -96,3 +111,54 @@ def no_cap_on_catching_up(split, router, chunk, up):
     pieces = split(router, chunk)
     router._order = order
     return pieces
+
+
+@_instead_of(reader.Reader, "_peek")
+def a_reader_keeps_outdated_blocks(peek, batches):
+    if batches._block is not None:
+        batches._block.version = batches._sender.version
+    return peek(batches)
+
+
+@_instead_of(planner.Planner, "undo")
+def outdated_blocks_are_thrown_away(undo, own, read, block):
+    if block.version == own._sender.version:
+        undo(own, read, block)
+
+
+@_instead_of(Sender, "flush")
+def changes_leave_newest_first(flush, sender):
+    sender._new.reverse()
+    flush(sender)
+
+
+@_instead_of(Sender, "_revise")
+def an_update_does_not_wait_for_a_shard_that_is_down(revise, sender, shard, chunk):
+    is_down = sender._client.connections[shard].failing_since
+    return revise(sender, shard, chunk.take(slice(0)) if is_down else chunk)
+
+
+@_instead_of(Ring, "update")
+def the_first_of_a_repeated_id_wins(update, ring, chunk, **options):
+    return update(ring, chunk.take(np.arange(len(chunk))[::-1]), **options)
+
+
+@_instead_of(Gate, "append")
+def no_wait_for_unfilled_rows(append, gate, slots, *rest):
+    append(gate, slots, *rest)
+    gate._is_unfilled[slots] = False
+
+
+@_instead_of(Episodes, "eligibility")
+def any_row_may_begin_an_episode(eligibility, view, stored, takes_rows):
+    class Marked:
+        slots, flags = stored.slots, property(lambda _: stored.flags | FIRST)
+
+    return eligibility(view, Marked(), takes_rows)
+
+
+@_instead_of(Trajectories, "row_at")
+def a_goal_comes_from_the_next_slot(row_at, trajectories, starts, *rest, **options):
+    """As if no two streams were interleaved."""
+    found = row_at(trajectories, starts, *rest, **options)
+    return np.where(found == starts, found, (starts + 1) % len(trajectories.status))

@@ -4,11 +4,13 @@ import itertools
 import math
 from collections import Counter
 
+import raybuffer as rb
 from raybuffer.core.ring.limit import slack_of
 from raybuffer.core.spec import share
 from raybuffer.service.protocol import LEASE_SECONDS, RENEW_SECONDS
 from tests.model import Model
-from tests.simulation.history import DONE, FAILED, samples_in
+from tests.simulation.history import DONE, FAILED, MUTABLE, Asking, samples_in
+from tests.simulation.update_checks import UpdateAudit
 from tests.simulation.workloads import MOST_PREFETCH, MOST_ROWS, MOST_SAMPLES, drain
 
 _ABSENCE = LEASE_SECONDS - RENEW_SECONDS - 1  # that may cost a client its leases
@@ -26,16 +28,20 @@ class Audit:
         self.spec, self.shards = cluster.recipe.spec, len(cluster.shards)
         self.handle = cluster.program("auditor").handle
         self.landed = {landing.serial: landing for landing in ledger.landings}
+        self.updates = UpdateAudit(history, ledger, self.landed, killed)
 
     def check(self, readers, writers):
         self._check_writes()
         self._check_lapses()
+        self.updates.check()
         model = self._model()
+        if self.history.versioner in self.killed:  # its call may have reached only some shards
+            self.cluster.get(self.handle.set_version(self.history.version))
         if self.spec.sampler.takes_rows:
-            self.history.seen += drain(self.cluster, self.handle)
-        self._check_samples(self.history.seen, model.samples())
+            self.history.seen += self._asked_now(drain(self.cluster, self.handle), model)
+        self._check_samples(self.history.seen, model)
         if self.spec.sampler.takes_rows:
-            self._check_queue(model.samples())
+            self._check_queue(model)
             return
         if self.spec.limit.samples_per_insert and not self.history.clears:
             self._check_ratio(readers, writers)
@@ -81,39 +87,71 @@ class Audit:
         model = Model(self.spec, self.shards)
         for stream in self.history.streams:
             last = None
-            for step in stream.steps:
+            for before, step in itertools.pairwise([None, *stream.steps]):
                 if (landing := self.landed.get(step.values["serial"])) is not None:
                     if last and last.shard == landing.shard and last.clears < landing.clears:
                         model.cut(stream)
-                    model.add(stream, step.values, step.priority)
+                    values = step.values | self.updates.last_values(landing.serial)
+                    row = model.add(stream, values, step.priority, self._begins(before, landing))
+                    row.shard = landing.shard
                     last = landing
                 is_gap = landing is None and step.write.has_returned
                 if is_gap or step.is_last or step.values["serial"] in self.ledger.lapses:
                     model.cut(stream)
             model.cut(stream)
         model.rows, model.arrived = model.arrived, []
+        if self.history.versioner:
+            model.set_version(self.history.version)
         return model
 
-    def _check_samples(self, seen, samples):
-        for each in seen:
-            expected = samples.get(each.serial)
-            serials = [step["serial"] for step in each.steps]
-            assert expected is not None, f"The sample of rows {serials} should not exist."
-            assert (each.steps, each.discount) == (expected.steps, expected.discount), (
-                f"A sample is torn, cut short or joined across a gap: {each}, not {expected}."
-            )
-            assert each.id == self.landed[each.serial].id, f"Row {each.serial} has another's id."
+    def _begins(self, before, landing):
+        """After a write that failed, its caller may or may not have meant to go on from it."""
+        if before is not None and before.values["serial"] not in self.landed:
+            return landing.is_first
+        return before is None or before.ends_episode
 
-    def _check_queue(self, samples):
-        times = Counter(each.serial for each in self.history.seen)
+    def _asked_now(self, samples, model):
+        return [(each, Asking(began=self.ended_at, version=model.version)) for each in samples]
+
+    def _check_samples(self, seen, model):
+        rows = {row.serial: row for row in model.rows}
+        for each, asking in seen:
+            expected = each.serial in rows and model.sample_at(rows[each.serial], self.spec.view)
+            serials = [step["serial"] for step in each.steps]
+            assert expected, f"The sample of rows {serials} should not exist."
+            names = each.steps[0].keys() - MUTABLE.keys()
+            if each.is_relabelled and "goal" in names:
+                names.remove("goal")
+                goals = [row.values["next_obs"] for row in expected.outcomes]
+                assert each.steps[0]["goal"] in goals, f"A goal is not of its episode: {each}."
+            found, due = (
+                [{n: step[n] for n in names} for step in x.steps] for x in (each, expected)
+            )
+            assert (found, each.discount) == (due, expected.discount), (
+                f"A sample is torn, cut short or joined across a gap: {each}, not {due}."
+            )
+            ids = [self.landed[row.serial].id for row in expected.rows]
+            assert (each.id, each.row_ids or ids) == (ids[0], ids), f"{each} has another's id."
+            assert not model.is_stale(expected.rows, asking.version), (
+                f"A stale sample came after set_version({asking.version}): {each}."
+            )
+            self.updates.check_sample(each, asking, [row.serial for row in expected.rows])
+
+    def _check_queue(self, model):
+        times = Counter(each.serial for each, _ in self.history.seen)
         _assert_none("left the queue twice", [serial for serial in times if times[serial] > 1])
-        unseen = [self.landed[serial] for serial in samples if serial not in times]
+        unseen = [self.landed[serial] for serial in model.samples() if serial not in times]
         takers, dead = self.ledger.takers, {program.client.id for program in self.killed}
         stuck = [each for each in unseen if each.id not in takers and not self._is_cleared(each)]
         _assert_none("never left the queue", [each.serial for each in stuck])
         lost = [each.serial for each in unseen if each.id in takers and takers[each.id] not in dead]
         if len(lost) > self.history.forfeited:
             _assert_none("left the queue, and reached no caller", lost)
+        stale = [r.serial for r in model.rows if r.serial not in times and model.has_expired(r)]
+        dropped = [x for x in map(self.landed.get, stale) if x.id not in takers]
+        least = sum(not self._is_cleared(each) for each in dropped)
+        expired = self.cluster.get(self.handle.stats()).expired
+        assert least <= expired <= len(stale), f"{expired} expired, not {least} to {len(stale)}."
 
     def _check_held(self, model):
         expected = []
@@ -126,25 +164,37 @@ class Audit:
         model.rows = [rows[each.serial] for each in expected]
         if not expected:
             return
-        held = samples_in(self.cluster.get(self.handle.get(ids)))
-        assert [each.steps[0] for each in held] == [row.values for row in model.rows], "Torn rows."
+        self._check_values(model.rows)
         refs = list(self.handle.epochs(len(ids), ids=ids))
         seen = [each for ref in refs for each in samples_in(self.cluster.get(ref))]
-        self._check_samples(seen, samples := model.samples())
-        _assert_none("start no sample", samples.keys() - {each.serial for each in seen})
+        self._check_samples(self._asked_now(seen, model), model)
+        samples, served = model.samples().keys(), {each.serial for each in seen}
+        _assert_none("start no sample", samples - served)
+        _assert_none("start a sample too soon", served - samples)
         if len(samples) >= self.spec.limit.min_size and not self.spec.limit.samples_per_insert:
             self._check_probabilities(model)
 
+    def _check_values(self, rows):
+        for names in dict.fromkeys(tuple(row.values) for row in rows):
+            own = [row for row in rows if tuple(row.values) == names]
+            ids = [self.landed[row.serial].id for row in own]
+            held = samples_in(self.cluster.get(self.handle.get(ids, list(names))))
+            wrong = [x.serial for x, y in zip(own, held, strict=True) if x.values != y.steps[0]]
+            _assert_none("are torn, or lack their last update", wrong)
+
     def _check_probabilities(self, model):
         for row in model.rows:
-            row.priority, program = self.history.updates.get(row.serial, (row.priority, None))
+            row.priority, program = self.history.priorities.get(row.serial, (row.priority, None))
             if program in self.killed:  # its update may never have left
                 self.handle.update_priorities([self.landed[row.serial].id], [row.priority])
-        chances = model.probabilities()
-        for each in samples_in(self.cluster.get(self.handle.sample(len(chances)))):
-            assert math.isclose(each.probability, chances[each.serial], rel_tol=1e-4), (
-                f"Row {each.serial} had the chance {each.probability}, not {chances[each.serial]}."
-            )
+        for newest in (None, 5):
+            chances = model.probabilities(newest=newest)
+            batch = self.cluster.get(self.handle.sample(len(chances), newest=newest))
+            for each in samples_in(batch):
+                chance = chances.get(each.serial, 0)
+                assert math.isclose(each.probability, chance, rel_tol=1e-4), (
+                    f"Row {each.serial} had the chance {each.probability}, not {chance}."
+                )
 
     def _check_ratio(self, readers, writers):
         """The guide's bounds: each side may overshoot by a call, and a writer by half the slack."""
@@ -157,6 +207,8 @@ class Audit:
         refunds = len(readers) * (2 * slack + MOST_PREFETCH * MOST_SAMPLES)
         a_write = ratio * (MOST_ROWS + 2 * self.spec.view.span)
         most = slack + len(writers) * (slack / 2 + a_write) + refunds
+        if self.history.mutable or isinstance(self.spec.view, rb.Hindsight):
+            most = math.inf  # an update or an episode's end makes samples of any number of rows
         for before, after in changes:
             balance = ratio * (after.made - limit.min_size) - after.drawn
             if after.drawn > before.drawn and not after.is_outage:

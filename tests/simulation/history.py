@@ -1,6 +1,7 @@
 """What the callers did, and what they were told."""
 
 import itertools
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,16 +10,24 @@ import numpy as np
 import raybuffer as rb
 
 DONE, FAILED, UNKNOWN = "done", "failed", "unknown"
+MUTABLE = {
+    "mark": rb.Field((2,), "int64", mutable=True),
+    "note": rb.Field((None,), "int64", mutable=True),
+}
+NEVER_STALE = 10**6  # a version that no run reaches
 
 
-def schema(compress=None):
-    return {
+def schema(compress=None, mutable=(), has_goal=False, has_version=False):
+    fields = {
         "serial": rb.Field((), "int64"),
         "next_obs": rb.Field((4,), "int64", compress=compress),
         "reward": rb.Field((), "float32"),
         "terminated": rb.Field((), "bool"),
         "truncated": rb.Field((), "bool"),
     }
+    fields |= {"goal": rb.Field((4,), "int64")} if has_goal else {}
+    fields |= {"version": rb.Field((), "int64", role="version")} if has_version else {}
+    return fields | {name: MUTABLE[name] for name in mutable}
 
 
 def row(serial, terminated=False, truncated=False):
@@ -32,11 +41,23 @@ def row(serial, terminated=False, truncated=False):
     }
 
 
+def stamped(serial, stamp, names):
+    """Mutable values that say which row they are for, and which update wrote them: 0 is none."""
+    values = {"mark": [serial, stamp], "note": [serial + stamp] * (stamp % 4)}
+    return {name: values[name] for name in names}
+
+
 def columns(rows):
-    return {name: np.array([row[name] for row in rows], f.dtype) for name, f in _FIELDS.items()}
+    return {name: _column([row[name] for row in rows], _FIELDS[name]) for name in rows[0]}
 
 
-_FIELDS = schema()
+def _column(values, field):
+    if None not in field.shape:
+        return np.array(values, field.dtype)
+    return np.fromiter((np.array(each, field.dtype) for each in values), object)
+
+
+_FIELDS = schema(None, MUTABLE, has_goal=True, has_version=True)
 
 
 @dataclass(eq=False)
@@ -56,12 +77,36 @@ class Step:
     write: Write
     is_last: bool = False  # its caller cut the stream after it
 
+    @property
+    def ends_episode(self):
+        return self.is_last or self.values["terminated"] or self.values["truncated"]
+
 
 @dataclass(eq=False)
 class Stream:
     program: Any
     steps: list = field(default_factory=list)
-    closed_at: float = float("inf")
+    closed_at: float = math.inf
+    lead: int = 0  # of its rows' versions over the latest that was set
+
+
+@dataclass(eq=False)
+class Update:
+    """One call of `update`."""
+
+    program: Any
+    stamps: dict  # that should win, by serial. They rise from call to call
+    returned_at: float = math.inf
+    changed: int | None = None  # once it is acknowledged
+
+
+class Asking(NamedTuple):
+    """A caller's read. For an iterator it began when that was made."""
+
+    program: Any = None
+    began: float = -math.inf
+    ended: float = math.inf
+    version: float = -math.inf  # that its handle had set
 
 
 class Seen(NamedTuple):
@@ -71,6 +116,8 @@ class Seen(NamedTuple):
     steps: list
     discount: float | None
     probability: float
+    row_ids: list | None
+    is_relabelled: bool | None
 
     @property
     def serial(self):
@@ -78,34 +125,58 @@ class Seen(NamedTuple):
 
 
 class History:
-    def __init__(self):
-        self.streams, self.seen = [], []
-        self.updates = {}  # each row's latest priority, and the program that gave it
+    def __init__(self, spec):
+        self.streams, self.updates = [], []
+        self.seen = []  # each sample, and how it was asked for
+        self.priorities = {}  # each row's latest, and the program that gave it
         self.clears = 0
+        self.version, self.versioner = 0, None  # the latest, and the program that set it
         self.forfeited = 0  # the most samples that callers may have thrown away unseen
-        self._serials = itertools.count()
+        self.mutable = [name for name in MUTABLE if name in (spec.schema or ())]
+        has_goal, has_version = isinstance(spec.view, rb.Hindsight), spec.limit.max_lag is not None
+        self.names = list(schema(None, self.mutable, has_goal, has_version))
+        self._serials, self._stamps = itertools.count(), itertools.count(1)
 
-    def stream(self, program):
-        self.streams.append(Stream(program))
+    def stream(self, program, lead=0):
+        self.streams.append(Stream(program, lead=lead))
         return self.streams[-1]
 
-    def step(self, stream, write, terminated=False, truncated=False):
+    def step(self, stream, write, terminated, truncated, is_filled):
         serial = next(self._serials)
+        others = {"goal": [-serial] * 4, "version": self.version + stream.lead - (serial % 11 == 0)}
+        values = row(serial, terminated, truncated)
+        values |= {name: value for name, value in others.items() if name in self.names}
+        values |= stamped(serial, 0, self.mutable if is_filled else ())
         write.serials.append(serial)
-        stream.steps.append(Step(row(serial, terminated, truncated), serial % 5 + 1.0, write))
+        stream.steps.append(Step(values, serial % 5 + 1.0, write))
         return stream.steps[-1]
+
+    def update(self, program, serials):
+        """A new update, and its values. A serial of -1 is padding."""
+        pairs = [(serial, next(self._stamps)) for serial in serials]
+        self.updates.append(Update(program, dict(each for each in pairs if each[0] >= 0)))
+        return self.updates[-1], columns([stamped(*each, self.mutable) for each in pairs])
 
 
 def samples_in(batch):
-    ids, values = batch.ids.tolist(), {name: batch[name].tolist() for name in _FIELDS}
-    discounts = [None] * len(ids) if batch.discounts is None else batch.discounts.tolist()
+    ids, is_long = batch.ids.tolist(), batch.row_ids is not None
+    values = {name: _listed(batch[name]) for name in _FIELDS if name in batch}
     steps = [[{name: values[name][i] for name in values}] for i in range(len(ids))]
-    if batch["serial"].ndim > 1:
-        lengths = [len(each) for each in values["serial"]]
-        lengths = lengths if batch.mask is None else batch.mask.sum(1).tolist()
+    row_ids = [None] * len(ids)
+    if is_long:
+        real = batch.row_ids >= 0
+        assert batch.mask is None or batch.mask.equal(real), "The mask and the row ids differ."
+        row_ids = [each[mask].tolist() for each, mask in zip(batch.row_ids, real, strict=True)]
         steps = [
-            [{name: window[name][t] for name in window} for t in range(length)]
-            for (window,), length in zip(steps, lengths, strict=True)
+            [{name: window[name][t] for name in window} for t in range(len(own))]
+            for (window,), own in zip(steps, row_ids, strict=True)
         ]
-    chances = [1.0] * len(ids) if batch.probabilities is None else batch.probabilities.tolist()
-    return list(map(Seen, ids, steps, discounts, chances))
+    discounts, relabelled = (
+        [None] * len(ids) if each is None else each.tolist()
+        for each in (batch.discounts, batch.relabelled)
+    )
+    return list(map(Seen, ids, steps, discounts, batch.probabilities.tolist(), row_ids, relabelled))
+
+
+def _listed(values):
+    return list(map(_listed, values)) if isinstance(values, list) else values.tolist()

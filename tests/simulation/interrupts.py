@@ -9,8 +9,10 @@ import dis
 import inspect
 import sys
 from pathlib import Path
+from unittest import mock
 
 import raybuffer as rb
+from raybuffer.core.memory.storage import Source
 
 # The code that keeps state. What it calls is pure, and often cached, so that the number of points
 # in it would depend on earlier runs.
@@ -38,6 +40,19 @@ def at_point(number, act):
         yield
     finally:
         sys.setprofile(None)
+
+
+def stalls_in_copies(world):
+    """A reader's process may be paused between finding where values lie and copying them."""
+    copy = Source.host_blobs
+
+    def stalling(source, refs):
+        if world.caller not in (None, world.main) and world.rng.random() < 0.1:
+            world.caller.process.pause(0.1)
+            world.sleep(0.1)
+        return copy(source, refs)
+
+    return mock.patch.object(Source, "host_blobs", stalling)
 
 
 def _is_point(frame, event):

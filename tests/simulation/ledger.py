@@ -9,6 +9,10 @@ from collections import Counter
 from typing import NamedTuple
 from unittest import mock
 
+import numpy as np
+
+from raybuffer.core.memory.storage import Source
+from raybuffer.core.rows.chunk import FIRST
 from raybuffer.service import protocol as p
 from raybuffer.service.shard.changes import Changes
 
@@ -18,6 +22,17 @@ class Landing(NamedTuple):
     id: int
     shard: int
     clears: int  # of its shard, before it
+    is_first: bool  # of an episode, by its writer's word
+    when: float
+
+
+class Revision(NamedTuple):
+    """One shard's part of an update."""
+
+    stamps: dict  # the last for each serial
+    shard: int
+    changed: int
+    when: float
 
 
 class Counts(NamedTuple):
@@ -31,10 +46,12 @@ class Counts(NamedTuple):
 class Ledger:
     def __init__(self, world, programs):
         self._world, self._programs, self._outage_at = world, programs, -math.inf
-        self.landings = []
+        self.landings, self.revisions = [], []
+        self.unfilled = {}  # the id of each row that no update has come for, by its serial
         self.clears = Counter()  # by shard
         self.lapses = {}  # when a shard gave up on a stream, by the stream's last row
         self.takers = {}  # the client that took each of a queue's samples, by its id
+        self.taken_at = {}
         self.counts = [Counts(0, 0, False)]
         self._newest, self._censuses = {}, {}
         apply = Changes.apply
@@ -47,17 +64,27 @@ class Ledger:
         world.enter_context(mock.patch.object(Changes, "apply", noting))
 
     def _note(self, ring, change, client, result):
-        shard = ring.shard
+        shard, now = ring.shard, self._world.now
         match change:
             case p.Append() if len(chunk := change.chunk()):
-                names = [column.key for column in chunk.layout.inline]
-                serials = chunk.layout.views(chunk.records())[names.index(("serial",))].tolist()
-                for id_, serial in enumerate(serials, result.first_id):
-                    self.landings.append(Landing(serial, id_, shard, self.clears[shard]))
+                serials, clears = _column(chunk, "serial"), self.clears[shard]
+                firsts = (chunk.flags & FIRST > 0).tolist()
+                lacks = _source(chunk).unfilled(np.arange(len(chunk))).any(axis=1)
+                for row, serial in enumerate(serials):
+                    id_ = result.first_id + row
+                    self.landings.append(Landing(serial, id_, shard, clears, firsts[row], now))
+                    self.unfilled |= {serial: id_} if lacks[row] else {}
                 for key, serial in zip(chunk.keys[chunk.lanes].tolist(), serials, strict=True):
                     self._newest[shard, key] = serial
+            case p.Revise():
+                stamps = dict(each for each in _column(change.chunk(), "mark") if each[0] >= 0)
+                self.revisions.append(Revision(stamps, shard, result, now))
+                for serial in stamps:
+                    self.unfilled.pop(serial, None)
             case p.Take() if result is not None:
-                self.takers |= dict.fromkeys(result.selection().ids.tolist(), client)
+                ids = result.selection().ids.tolist()
+                self.takers |= dict.fromkeys(ids, client)
+                self.taken_at |= dict.fromkeys(ids, now)
             case p.Lapse():
                 self.lapses |= {self._newest[shard, key]: self._world.now for key in change.streams}
             case p.Clear():
@@ -68,3 +95,11 @@ class Ledger:
             self._outage_at = self._world.now
         made, drawn = map(sum, zip(*self._censuses.values(), strict=True))
         self.counts.append(Counts(made, drawn, self._world.now < self._outage_at + 2))
+
+
+def _source(chunk):
+    return Source(chunk.layout, chunk.records(), *chunk.rows[1:])
+
+
+def _column(chunk, name):
+    return _source(chunk).column(chunk.layout.by_key[(name,)], np.arange(len(chunk))).tolist()

@@ -9,6 +9,7 @@ from tests.simulation import workloads
 from tests.simulation.checks import Audit
 from tests.simulation.cluster import Cluster
 from tests.simulation.history import History, schema
+from tests.simulation.interrupts import stalls_in_copies
 from tests.simulation.ledger import Ledger
 from tests.simulation.network import Weather
 from tests.simulation.world import World
@@ -20,20 +21,24 @@ FAULT_SECONDS = {0.3: 8, 2: 6, 7: 2, 14: 4, 35: 1}
 
 
 def random_spec(rng, shards):
-    view = rng.choice(
-        [
-            rb.Rows(),
-            rb.NStep(3, 0.5),
-            rb.Window(rng.randint(2, 4), cross_episodes=rng.random() < 0.3, pad=rng.random() < 0.5),
-        ]
-    )
+    window = rb.Window(rng.randint(2, 4), cross_episodes=rng.random() < 0.3, pad=rng.random() < 0.5)
+    hindsight = rb.Hindsight("next_obs", "goal", 0.8, rng.choice(["future", "final", "episode"]))
+    episodes = rb.Episodes(rng.choice([None, 12]))
+    view = rng.choice([rb.Rows(), rb.NStep(3, 0.5), window, episodes, hindsight])
     sampler = rng.choice([rb.Uniform(replace=rng.random() < 0.8), rb.Prioritized(), rb.Queue()])
-    limit = rb.Limit()
+    max_lag = rng.choice([None, None, None, 0, 1])
+    limit = rb.Limit(max_lag=max_lag)
     if not sampler.takes_rows:
         ratio = rng.choice([(), (), (1, 8), (2, 20)])
-        limit = rb.Limit(rng.choice([1, 8]), *ratio)
-    capacity = rng.choice([24 if view.span > 1 else 8, 48, 2000]) * shards + rng.randrange(shards)
-    fields = rng.choice([schema(), schema(), schema("lz4"), None])
+        limit = rb.Limit(rng.choice([1, 1 if view is episodes else 8]), *ratio, max_lag=max_lag)
+    sizes = [24 if view.needs_neighbours else 8, 48, 2000]
+    if sampler.takes_rows and view in (episodes, hindsight):  # it must hold every open episode
+        sizes = [200, 2000]
+    capacity = rng.choice(sizes) * shards + rng.randrange(shards)
+    mutable = rng.choice([(), (), (), ["mark"], ["mark", "note"]])
+    compress = rng.choice([None, None, "lz4"])
+    fields = schema(compress, mutable, view is hindsight, max_lag is not None)
+    fields = None if not mutable and rng.random() < 0.3 else fields
     return rb.Spec(capacity, fields, view, sampler, limit, seed=rng.choice([None, None, 0]))
 
 
@@ -45,9 +50,9 @@ class Run:
 
     def __init__(self, seed, **given):
         self._given = given
-        self.world, self.history, self.story = World(seed), History(), []
+        self.world, self.story = World(seed), []
         self.rng = self.world.rng
-        self._writing, self._reading = {}, {}  # each workload's caller
+        self._writing, self._updating, self._reading = {}, {}, {}  # each workload's caller
         self._programs, self._killed = [], {}
         self._healed_at = 0.0
 
@@ -64,26 +69,31 @@ class Run:
             self.world.sleep(2 * LEASE_SECONDS)  # a repeat of a call may still be on its way
             audit = Audit(self.cluster, self.history, self.ledger, self._killed, ended_at)
             audit.check([each.program for each in self._reading], self._writing)
-        facts = self.world.now, self.story, self.ledger.landings, self.history.seen
+        seen = [sample for sample, _ in self.history.seen]
+        facts = self.world.now, self.story, self.ledger.landings, self.ledger.revisions, seen
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
     def _start(self):
         rng, given = self.rng, self._given.get
         shards = given("shards", rng.randint(1, 3))
         spec = given("spec", random_spec(rng, shards))
-        self.ledger = Ledger(self.world, self._programs)
+        self.history, self.ledger = History(spec), Ledger(self.world, self._programs)
+        self.world.enter_context(stalls_in_copies(self.world))
         self.cluster = Cluster(self.world, spec, shards)
         self._upsets = given("upsets", rng.choice([0, 0.05, 0.25]))
         weather = given("weather", Weather(*rng.choices([0, 0.01, 0.05, 0.2], [3, 3, 3, 1], k=3)))
         self.cluster.network.weather = weather
         self._tell(f"{spec.capacity} rows in {shards} shards: {spec.view}, {spec.sampler}")
         self._tell(f"{spec.limit}, seed {spec.seed}, {weather}, upsets {self._upsets}")
+        self._tell(f"fields: {', '.join(self.history.names)}")
         for kind in rng.choices(
             [workloads.Writing, workloads.Storing], [2, 1], k=rng.randint(1, 3)
         ):
             self._launch(kind)
         for index in range(rng.randint(1, 2)):
             self._launch(workloads.Reading).updates = index == 0
+        if self.history.mutable:
+            self._launch(workloads.Updating)
         if rng.random() < 0.15:
             self._launch(workloads.Clearing)
 
@@ -96,8 +106,9 @@ class Run:
             options = {"is_near": rng.random() < 0.6, "has_sockets": rng.random() < 0.8}
             program = self.cluster.program(f"{kind.__name__} {len(self._programs)}", **options)
             self._programs.append(program)
-        workload = kind(self.cluster, self.history, program, self._upsets)
-        (self._reading if is_reader else self._writing)[workload] = program.start(workload.run)
+        workload = kind(self.cluster, self.history, self.ledger, program, self._upsets)
+        callers = {workloads.Reading: self._reading, workloads.Updating: self._updating}
+        callers.get(kind, self._writing)[workload] = program.start(workload.run)
         self._tell(f"{kind.__name__} starts in {program.process.name}")
         return workload
 
@@ -117,7 +128,7 @@ class Run:
         self.world.sleep(self._healed_at - self.world.now + 2)
         self.cluster.network.weather = Weather()
         self._tell("all is healed")
-        for callers in (self._writing, self._reading):
+        for callers in (self._writing, self._updating, self._reading):
             for workload in callers:
                 workload.is_stopping = True
             self.world.finish(callers.values())
@@ -137,7 +148,8 @@ class Run:
     def _kill(self, _):
         """Its work goes on in a new process."""
         program = self._victim()
-        own = [each for each in (*self._writing, *self._reading) if each.program is program]
+        everyone = *self._writing, *self._updating, *self._reading
+        own = [each for each in everyone if each.program is program]
         if not any(isinstance(each, workloads.Clearing) for each in own):
             program.kill()
             self._killed[program] = self.world.now

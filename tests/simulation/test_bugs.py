@@ -17,6 +17,7 @@ CAUGHT_BY_A_CASE = {
     ),
     "an_open_connection_counts_for_nothing": cases.test_a_stopped_writer_keeps_its_trajectory,
     "a_cut_writer_is_not_told": cases.test_a_writer_that_was_out_of_reach_is_cut_and_told,
+    "a_gap_uses_up_the_news_of_a_cut": cases.test_a_cut_writer_is_told_even_if_its_next_store_fails,
     "a_batch_is_dropped_before_it_is_delivered": (
         cases.test_a_cancelled_wait_for_a_batch_loses_no_row
     ),
@@ -38,15 +39,19 @@ CAUGHT_BY_A_CASE = {
     ),
 }
 
+_QUEUE = rb.Queue()
 _WINDOWS = rb.Spec(2000, schema(), rb.Window(3, pad=True))
 _RATIO = rb.Spec(2000, schema(), rb.Window(3), limit=rb.Limit(1, 1, 8))
+_UPDATED = rb.Spec(24, schema(mutable=["mark", "note"]))
+_LAGGING = {"schema": schema(has_version=True), "limit": rb.Limit(max_lag=0)}
+_GOALS = rb.Spec(2000, schema(has_goal=True), rb.Hindsight("next_obs", "goal"))
 # What the audit says, and a kind of run in which the fault soon shows.
 CAUGHT_BY_THE_AUDIT = {
     "no_receipts": ("stored twice", {"spec": _WINDOWS, "weather": Weather(drop=0.05)}),
     "a_hand_over_is_not_repeated": ("and lost", {"spec": _WINDOWS, "upsets": 0.5}),
     "a_batch_is_dropped_before_it_is_delivered": (
         "reached no caller",
-        {"spec": rb.Spec(2000, schema(), sampler=rb.Queue()), "upsets": 0},
+        {"spec": rb.Spec(2000, schema(), sampler=_QUEUE), "upsets": 0},
     ),
     "no_renewal_of_leases": ("living writer was cut", {"spec": _WINDOWS}),
     "no_cut_at_a_gap": ("across a gap|should not exist", {"spec": _RATIO}),
@@ -54,6 +59,25 @@ CAUGHT_BY_THE_AUDIT = {
     "no_limit_on_readers": ("Readers ran ahead", {"spec": _RATIO}),
     "no_limit_on_writers": ("Writers ran ahead", {"spec": _RATIO}),
     "no_check_for_overwritten_rows": ("another's id|torn", {"spec": rb.Spec(24, schema())}),
+    "no_check_for_updated_rows": ("Half an update", {"spec": _UPDATED}),
+    "changes_leave_newest_first": ("out of order", {"spec": _UPDATED, "upsets": 0}),
+    "an_update_does_not_wait_for_a_shard_that_is_down": ("update was lost", {"spec": _UPDATED}),
+    "the_first_of_a_repeated_id_wins": ("missed an update", {"spec": _UPDATED}),
+    "no_wait_for_unfilled_rows": (
+        "drawn unfilled",
+        {"spec": rb.Spec(48, schema(mutable=["mark"]), rb.NStep(3, 0.5))},
+    ),
+    "a_reader_keeps_outdated_blocks": ("stale sample", {"spec": rb.Spec(2000, **_LAGGING)}),
+    "no_expiry_of_leftovers": ("stale sample", {"spec": rb.Spec(2000, sampler=_QUEUE, **_LAGGING)}),
+    "outdated_blocks_are_thrown_away": (
+        "reached no caller",
+        {"spec": rb.Spec(2000, sampler=_QUEUE, **_LAGGING), "upsets": 0},
+    ),
+    "any_row_may_begin_an_episode": (
+        "should not exist",
+        {"spec": rb.Spec(24, None, rb.Episodes())},
+    ),
+    "a_goal_comes_from_the_next_slot": ("not of its episode", {"spec": _GOALS}),
 }
 
 

@@ -94,6 +94,19 @@ def test_a_writer_that_was_out_of_reach_is_cut_and_told():
     assert sum("took it for dead" in line for line in log) == 1
 
 
+def test_a_cut_writer_is_told_even_if_its_next_store_fails():
+    with served(rb.Spec(4, schema(), rb.Window(2, pad=True), QUEUE)) as cluster:
+        actor = cluster.program()
+        cluster.get(actor.handle.store(rows(range(3)), stream="a"))
+        actor.link.cut_off(15)
+        cluster.world.sleep(20)
+        with pytest.raises(rb.NotReady):
+            cluster.get(actor.handle.store(rows([3, 4]), stream="a", timeout=0.1))
+        drain(cluster, actor.handle)
+        cluster.get(actor.handle.store(rows([5]), stream="a"))
+    assert sum("took it for dead" in line for line in actor.process.log) == 1
+
+
 def test_a_cancelled_wait_for_a_batch_loses_no_row():
     with served(rb.Spec(3000, schema(), sampler=QUEUE), shards=2) as cluster:
         learner, seen, cancelled = cluster.program(), [], 0

@@ -116,7 +116,8 @@ class World(contextlib.ExitStack):
 
     @property
     def caller(self):
-        return _here.caller
+        """None on the thread of the event loops."""
+        return getattr(_here, "caller", None)
 
     def schedule(self, when, process, work, arguments):
         heapq.heappush(self._due, (when, next(self._order), process, work, arguments))
