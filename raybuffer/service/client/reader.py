@@ -148,9 +148,9 @@ class Reader(Batches):
         self._client.check()
         self._adapt()
         if (errand := self._errand) is None:
-            if blocks := self._outdated:  # only now, so that a queue's samples go back in order
+            if self._outdated:  # only now, so that a queue's samples go back in order
+                self._client.background.soon(self._undo_all, self._outdated)
                 self._outdated = ()
-                self._client.background.soon(self._undo_all, blocks)
             most = self._size if self._prefetch is None else min(self._size, self._prefetch + 1)
             read = self._next_read(most, 0)
             is_plain = read.may_map and self._sender.is_idle
@@ -170,8 +170,10 @@ class Reader(Batches):
         return None
 
     def _undo_all(self, blocks: tuple[Block, ...]) -> None:
+        """May be repeated, by a caller that was interrupted."""
         for block in blocks:
             self._planner.undo(self._read, block)
+            block.given = block.batches
 
     def _next_read(self, batches: int, left: int) -> Read:
         read, has_ratio = self._read, self._read.spec.limit.samples_per_insert is not None

@@ -1,0 +1,32 @@
+"""Versions and episodes, where they meet an interrupt, a cancelled ref or a write that fails."""
+
+import contextlib
+
+import raybuffer as rb
+from tests.simulation.cluster import served
+from tests.simulation.history import columns, row, schema
+from tests.simulation.test_cases import QUEUE, at_every_point
+
+EXPIRING = rb.Spec(64, schema(has_version=True), sampler=QUEUE, limit=rb.Limit(max_lag=0))
+
+
+def made_by(versions):
+    return columns([row(serial) | {"version": each} for serial, each in enumerate(versions)])
+
+
+def test_ctrl_c_after_set_version_loses_no_fresh_sample_that_was_drawn_ahead():
+    def trial(interruption):
+        with served(EXPIRING) as cluster:
+            handle = cluster.program().handle
+            cluster.get(handle.store(made_by([1] * 6)))
+            batches = handle.batches(1, prefetch=4, timeout=0.01)
+            seen = [next(batches) for _ in range(2)]
+            handle.set_version(1)
+            with interruption:
+                seen.append(next(batches))
+            with contextlib.suppress(rb.NotReady):
+                seen.extend(batches)
+            batches.close()
+        assert [batch["serial"].item() for batch in seen] == list(range(6))
+
+    at_every_point(trial)
