@@ -2,9 +2,12 @@
 
 import contextlib
 
+import pytest
+
 import raybuffer as rb
 from tests.simulation.cluster import served
 from tests.simulation.history import columns, row, schema
+from tests.simulation.network import Cancelled
 from tests.simulation.test_cases import QUEUE, at_every_point
 
 EXPIRING = rb.Spec(64, schema(has_version=True), sampler=QUEUE, limit=rb.Limit(max_lag=0))
@@ -30,3 +33,19 @@ def test_ctrl_c_after_set_version_loses_no_fresh_sample_that_was_drawn_ahead():
         assert [batch["serial"].item() for batch in seen] == list(range(6))
 
     at_every_point(trial)
+
+
+def test_stale_samples_that_a_cancelled_read_gives_back_reach_no_later_one():
+    for head_start in range(12):  # so that they come back at each step of the later read
+        with served(EXPIRING) as cluster:
+            handle = cluster.program().handle
+            cluster.get(handle.store(made_by([0, 0, 1, 1])))
+            cluster.network.latency = lambda seconds=1e-4: 0.01 if seconds == 1e-4 else 0.5
+            early = handle.sample(2)
+            cluster.world.sleep(0.1)
+            handle.set_version(1)
+            early.call.cancel()
+            cluster.world.sleep(0.5 - head_start * 0.01)
+            assert cluster.get(handle.sample(2))["serial"].tolist() == [2, 3]
+            with pytest.raises(Cancelled):
+                cluster.get(early)

@@ -165,6 +165,7 @@ class Planner:
                 client.leftovers += [Pool.of(r) for r in results if isinstance(r, p.Samples)]
                 for result in results:
                     p.unwrap(result)
+                self._drop_stale(spec)  # another read may have given some back meanwhile
             if self._left() >= batches * n:  # or this reader's turn ran out, and another came
                 pools = self._oldest_leftovers(batches * n)
                 mixer = rng if client.shards > 1 else None
