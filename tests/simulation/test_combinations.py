@@ -8,7 +8,8 @@ import raybuffer as rb
 from tests.simulation.cluster import served
 from tests.simulation.history import columns, row, schema
 from tests.simulation.network import Cancelled
-from tests.simulation.test_cases import QUEUE, at_every_point
+from tests.simulation.test_cases import QUEUE, at_every_point, rows, serials_of
+from tests.simulation.workloads import drain
 
 EXPIRING = rb.Spec(64, schema(has_version=True), sampler=QUEUE, limit=rb.Limit(max_lag=0))
 
@@ -49,3 +50,18 @@ def test_stale_samples_that_a_cancelled_read_gives_back_reach_no_later_one():
             assert cluster.get(handle.sample(2))["serial"].tolist() == [2, 3]
             with pytest.raises(Cancelled):
                 cluster.get(early)
+
+
+def test_a_store_that_fails_late_does_not_unsettle_the_episodes_after_it():
+    with served(rb.Spec(4, schema(), rb.Episodes(), QUEUE)) as cluster:
+        handle = cluster.program().handle
+        handle.store(columns([row(0), row(1), row(2, terminated=True)]))
+        cluster.get(handle.store(rows([3]), stream="a"))
+        failing = handle.store(rows([4]), stream="a", timeout=0.1)
+        ending = handle.store(columns([row(5, terminated=True)]), stream="a")
+        with pytest.raises(rb.NotReady):
+            cluster.get(failing)
+        cluster.get(handle.sample(1))
+        cluster.get(ending)
+        cluster.get(handle.store(columns([row(6), row(7, terminated=True)]), stream="a"))
+        assert serials_of(drain(cluster, handle)) == [[6, 7]]

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -50,8 +51,19 @@ class Storing(ABC):
         before = 0 if (key := chunk.keys.item()) in self._midway else CUT
         mark_firsts(chunk.flags, chunk.lanes, after := np.array([before], np.uint8))
         self._note_last_flags(key, after.item())
-        undo = partial(self._note_last_flags, key, before)  # the caller may well try again
-        return self._write(chunk, timeout, want_ids, undo)
+        if stream is not None:
+            self._latest_stores[key] = after
+        return self._write(chunk, timeout, want_ids, partial(self._take_back, key, before, after))
+
+    def _take_back(self, key: int, before: int, after: np.ndarray) -> None:
+        """The caller may well repeat a store that failed, unless it has already gone on."""
+        if self._latest_stores.get(key) is after:
+            self._note_last_flags(key, before)
+
+    @cached_property
+    def _latest_stores(self) -> WeakValueDictionary[int, np.ndarray]:
+        """The flags that each named stream's latest store left, for as long as that may fail."""
+        return WeakValueDictionary()
 
     def _note_last_flags(self, key: int, flags: int) -> None:
         (self._midway.discard if flags & (ENDED | CUT) else self._midway.add)(key)
