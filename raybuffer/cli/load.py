@@ -43,9 +43,12 @@ class Load:
 
     def write(self, replay: "rb.Handle", schema: Schema, chunk: int, seed: int) -> None:
         def calls() -> Iterator[int]:
-            rows, writer = loop_of_steps(schema, chunk, seed), replay.writer()
+            ends = isinstance(replay.spec.view, rb.Episodes | rb.Hindsight)  # or none is drawable
+            rows, writer = loop_of_steps(schema, chunk, seed, ends), replay.writer()
             while True:
                 writer.extend(rows)
+                if ends:
+                    writer.cut()
                 yield chunk
 
         self._start(calls)

@@ -209,6 +209,7 @@ def _tables(name: str, now: rb.Stats) -> Group:
         ("writers waited", f"{now.write_wait_seconds:,.1f} s"),
         ("readers waited", f"{now.read_wait_seconds:,.1f} s"),
         ("age of samples", f"{now.sample_age_seconds:,.1f} s"),
+        ("expired", now.expired),
         ("stale updates", now.stale_updates),
         ("rejected writes", now.rejected_writes),
     ]

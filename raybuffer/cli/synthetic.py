@@ -20,10 +20,11 @@ DEFAULT_SCHEMA = {
 }
 
 
-def loop_of_steps(schema: Schema, steps: int, seed: int) -> dict[str, Any]:
+def loop_of_steps(schema: Schema, steps: int, seed: int, ends: bool = False) -> dict[str, Any]:
     """Random steps whose last leads into the first: written over and over, one endless episode.
 
-    Stacked frames and next observations overlap as real ones do, so they take as little room.
+    With `ends`, the last has its end flags set. Stacked frames and next observations overlap as
+    real ones do, so they take as little room.
     """
     layout, random = layout_of(schema), np.random.default_rng(seed)
     flags = {column.key for column in layout.roles.values()}
@@ -36,6 +37,7 @@ def loop_of_steps(schema: Schema, steps: int, seed: int) -> dict[str, Any]:
         shape, dtype = column.shape, column.dtype
         if column.key in flags:
             values[column.key] = np.zeros((steps, *shape), dtype)
+            values[column.key][-1] = ends
         elif column.axes:
             sizes = random.integers(1, VARYING_SIZE + 1, steps)
             shapes = [tuple(size if n is None else n for n in shape) for size in sizes]

@@ -25,6 +25,12 @@ def test_bench_measures_the_ratio_that_the_config_enforces(ray_session, run, con
         assert 0 < side["latency_seconds"]["p50"] <= side["latency_seconds"]["p99"]
 
 
+def test_bench_ends_its_episodes_for_a_view_that_waits_for_them(ray_session, run, config):
+    file = config("capacity: 10_000\nview: episodes")
+    results = json.loads(run("bench", file, "--seconds", 0.5, "--batch", 4, "--json").stdout)
+    assert results["sampled"]["rate"] > 0
+
+
 def test_warming_up_ends_though_readers_have_emptied_the_queue(pooled, monkeypatch):
     monkeypatch.setattr("raybuffer.cli.bench.STALL_SECONDS", 0.5)
     replay = pooled(rb.Spec(8, sampler=rb.Queue()))
