@@ -146,14 +146,6 @@ def uniform(state: np.ndarray) -> Any:
 
 
 @kernel
-def uniforms(state: np.ndarray, count: int) -> np.ndarray:
-    out = np.empty(count)
-    for index in range(count):
-        out[index] = uniform(state)
-    return out
-
-
-@kernel
 def below(state: np.ndarray, bound: int) -> int:
     return min(int(uniform(state) * bound), bound - 1)
 

@@ -47,7 +47,7 @@ def table_places(spec: Spec, layout: Layout, slots: int) -> tuple[dict[str, Any]
 
 @lru_cache(maxsize=256)
 def _table_of(column: Column) -> np.ndarray:
-    return gather_table([column], {column: 0})
+    return gather_table([column], [0])
 
 
 class Source:

@@ -179,7 +179,10 @@ assembler = lru_cache(maxsize=256)(Assembler)
 def _kernel_tables(columns: list[Column], starts: dict[Column, int]) -> list[np.ndarray | None]:
     inline = [column for column in columns if column.is_inline]
     outside = [column for column in columns if not column.is_inline and column.nbytes]
-    return [gather_table(each, starts) if each else None for each in (inline, outside)]
+    return [
+        gather_table(each, [starts[c] for c in each]) if each else None
+        for each in (inline, outside)
+    ]
 
 
 def deliver(view: View, parts: Sequence[Part], delivery: Delivery, evicted: int = 0) -> Any:

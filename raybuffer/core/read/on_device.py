@@ -14,6 +14,7 @@ from raybuffer.core.rows.layout import Column
 from raybuffer.core.spec import View
 from raybuffer.core.tensors import signed, torch_dtype
 from raybuffer.core.transfers import uploaded
+from raybuffer.core.views.view import Pairs
 
 
 class Gathering:
@@ -91,9 +92,16 @@ class _DeviceFolder:
         sums = (values * uploaded([weights], self._source.device)[0]).sum(1)
         return sums.to(dtype if is_float(column.dtype) else torch.float32)
 
-    def either(self, where: np.ndarray, chosen: Any, otherwise: Any) -> torch.Tensor:
-        (mask,) = uploaded([where.reshape(-1, *[1] * len(chosen[0].shape))], self._source.device)
-        return torch.where(mask, self.gather(*chosen), self.gather(*otherwise))
+    def replaced(
+        self, pairs: Pairs, rows: np.ndarray, others: np.ndarray, where: np.ndarray
+    ) -> list[torch.Tensor]:
+        (mask,) = uploaded([where], self._source.device)
+        return [
+            self.gather(new, others).where(
+                mask.view(-1, *[1] * len(old.shape)), self.gather(old, rows)
+            )
+            for old, new in pairs
+        ]
 
 
 def listed(source: Any, column: Column, rows: np.ndarray) -> list[torch.Tensor]:

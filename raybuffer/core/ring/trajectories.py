@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from raybuffer.core.memory.pages import untouched_zeros
-from raybuffer.core.native import kernel
+from raybuffer.core.native import address, below, kernel, prefetch, uniform
 from raybuffer.core.ring.chains import Chains, chain_size
 from raybuffer.core.ring.eligibility import COVERED, ELIGIBLE, ELIGIBLE_ROWS
 
@@ -54,14 +54,18 @@ class Trajectories(Chains):
         """The slots from each row to its trajectory's end, with -1 past that."""
         return _rest_of(self._order, self._places, starts)
 
-    def row_at(self, starts: Array, fractions: Array, looks_back: bool) -> Array:
-        """The slot that lies so far along the way from each row to its trajectory's end.
+    def draw_others(
+        self, starts: Array, rng: Array, share: float, looks_back: bool, is_last: bool
+    ) -> tuple[Array, Array]:
+        """Chooses each row with the chance `share`, and for those a row of the same trajectory.
 
-        With `looks_back`, the way begins at the oldest row held. In a queue that is the row itself.
+        That is the last, or else any from the row on. With `looks_back` it is any that is held,
+        which in a queue is the same. `starts` and the other rows are [samples, 1].
         """
-        looks_back = looks_back and not self._takes_rows
         tables = self._order, self._places, self.rows, self.chains
-        return _row_at(*tables, starts, fractions, looks_back)
+        return _draw_others(
+            *tables, starts, rng, share, looks_back and not self._takes_rows, is_last
+        )
 
     def _room(self, most: int) -> Array:
         return self._released
@@ -110,19 +114,28 @@ def _rest_of(order: Array, places: Array, starts: Array) -> Array:
 
 
 @kernel
-def _row_at(
+def _draw_others(
     order: Array,
     places: Array,
     rows: Array,
     chains: Array,
     starts: Array,
-    fractions: Array,
+    rng: Array,
+    share: float,
     looks_back: bool,
-) -> Array:
+    is_last: bool,
+) -> tuple[Array, Array]:
+    others, chosen = np.empty_like(starts), np.empty(len(starts), np.bool_)
     found = np.empty(len(starts), np.int64)
-    for sample, start in enumerate(starts):  # in two passes, so that cache misses overlap
+    for start in starts[:, 0]:  # in several passes, so that cache misses overlap
+        prefetch(address(places) + start * places.strides[0])
+    for sample, start in enumerate(starts[:, 0]):
         later = int(places[start, _LATER])
         count = chain_size(rows, chains, start) if looks_back else later + 1
-        before_end = max(count - 1 - int(fractions[sample] * count), 0)
-        found[sample] = (np.int64(places[start, _PLACE]) + later - before_end) % len(order)
-    return order[found]
+        before_end = 0 if is_last else below(rng, count)
+        found[sample] = (int(places[start, _PLACE]) + later - before_end) % len(order)
+        prefetch(address(order) + found[sample] * order.itemsize)
+        chosen[sample] = uniform(rng) < share
+    for sample in range(len(starts)):
+        others[sample, 0] = order[found[sample]] if chosen[sample] else starts[sample, 0]
+    return others, chosen

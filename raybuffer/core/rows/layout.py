@@ -204,11 +204,14 @@ def inline_view(records: np.ndarray, column: Column) -> np.ndarray:
     return flat.reshape(len(records), *column.shape)
 
 
-def gather_table(columns: list[Column], starts: dict[Column, int]) -> np.ndarray:
+def gather_table(columns: list[Column], starts: list[int]) -> np.ndarray:
     """For `gather_inline` or `gather_parts`, given where each column starts in the output."""
-    if columns[0].is_inline:
-        return np.array([(c.start, c.nbytes, starts[c]) for c in columns], np.int64)
-    table = [(c.start, c.parts, c.nbytes // c.parts, starts[c], c.compressed) for c in columns]
+    table = [
+        (c.start, c.nbytes, at)
+        if c.is_inline
+        else (c.start, c.parts, c.nbytes // c.parts, at, c.compressed)
+        for c, at in zip(columns, starts, strict=True)
+    ]
     return np.array(table, np.int64)
 
 

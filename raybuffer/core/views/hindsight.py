@@ -12,7 +12,7 @@ from raybuffer.core.field import Key, Name, field_names, label, name_of
 from raybuffer.core.ring.eligibility import Eligibility
 from raybuffer.core.rows.layout import Column, Layout
 from raybuffer.core.views.selection import Selection
-from raybuffer.core.views.view import Array, Consecutive, Folder, Stored
+from raybuffer.core.views.view import Array, Consecutive, Folder, Pairs, Stored
 
 STRATEGIES = ("future", "final", "episode")
 
@@ -81,36 +81,28 @@ class Hindsight(Consecutive):
     def arrange(
         self, stored: Stored, eligibility: Any, selection: Selection, rng: Array
     ) -> Selection:
-        from raybuffer.core.native import uniforms
+        ids, rows, probabilities = selection[:3]
+        looks_back, is_last = self.strategy == "episode", self.strategy == "final"
+        others, relabelled = eligibility.draw_others(rows, rng, self.share, looks_back, is_last)
+        labels = {"relabelled": relabelled}
+        if looks_back:
+            labels["_oldest"] = np.minimum(ids, stored.ids[others[:, 0]])
+        return Selection(ids, rows, probabilities, None, others, (), labels)
 
-        starts = selection.rows[:, 0]
-        chances, places = uniforms(rng, 2 * len(starts)).reshape(2, -1)
-        if self.strategy == "final":
-            places[:] = 1
-        others = eligibility.row_at(starts, places, looks_back=self.strategy == "episode")
-        labels = {"relabelled": chances < self.share}
-        if self.strategy == "episode":
-            labels["_oldest"] = np.minimum(selection.ids, stored.ids[others])
-        return selection._replace(others=others[:, None], labels=labels)
-
-    @lru_cache(maxsize=64)  # noqa: B019
     def folded_columns(self, layout: Layout) -> tuple[list[Column], list[Column]]:
-        return list(self._sources(layout)), []
+        return [goal for goal, _ in self._pairs(layout)], []
 
     def fold(self, folder: Folder, layout: Layout, selection: Selection) -> list[Any]:
         assert selection.others is not None
         where = selection.labels["relabelled"]
-        return [
-            folder.either(where, (source, selection.others), (goal, selection.rows))
-            for goal, source in self._sources(layout).items()
-        ]
+        return folder.replaced(self._pairs(layout), selection.rows, selection.others, where)
 
     @lru_cache(maxsize=64)  # noqa: B019
-    def _sources(self, layout: Layout) -> dict[Column, Column]:
-        """The column of `achieved` that replaces each of the goals'."""
+    def _pairs(self, layout: Layout) -> Pairs:
+        """Each of the goals' columns, and the column of `achieved` that replaces it."""
         achieved = _parts(layout, self.achieved)
         goals = (each for name in self.goals for each in _parts(layout, name).items())
-        return {column: achieved[part] for part, column in goals}
+        return tuple({column: achieved[part] for part, column in goals}.items())
 
 
 def _parts(layout: Layout, name: Name) -> dict[Key, Column]:

@@ -11,6 +11,7 @@ from raybuffer.core.rows.layout import Column, Layout
 from raybuffer.core.views.selection import Selection
 
 Array = np.ndarray
+Pairs = tuple[tuple[Column, Column], ...]
 
 
 class Stored(Protocol):
@@ -32,10 +33,8 @@ class Folder(Protocol):
     def weighted_sum(self, column: Column, rows: Array, weights: Array) -> Any:
         """Over each sample's rows, in floats."""
 
-    def either(
-        self, where: Array, chosen: tuple[Column, Array], otherwise: tuple[Column, Array]
-    ) -> Any:
-        """Each choice is a column, and one row for each sample."""
+    def replaced(self, pairs: Pairs, rows: Array, others: Array, where: Array) -> list[Any]:
+        """Each pair's first column of `rows`, but its second of `others` in some samples."""
 
 
 class View:
