@@ -37,7 +37,11 @@ class Assembler:
         self._shape = torch.Size((n, self._steps) if view.shape else (n,))
         self._columns = layout.select(fields)
         computed, self._lasts = view.folded_columns(layout)
-        self._folded = [(i, c.key) for i, c in enumerate(computed) if c in self._columns]
+        self._folded = [
+            (index, column.key, as_tensor if is_bfloat16(column.dtype) else _from_numpy)
+            for index, column in enumerate(computed)
+            if column in self._columns
+        ]
         fixed = [c for c in self._columns if not c.axes and c not in computed]
         self._varying = [column for column in self._columns if column.axes]
         self._unvarying = [column for column in self._columns if not column.axes]
@@ -116,8 +120,8 @@ class Assembler:
             fields[key] = fields[key].view(torch.bfloat16)
         if self._folded:
             each = [folded(self._view, part.source, part.selection).folded for part in parts]
-            for index, key in self._folded:
-                fields[key] = as_tensor(self._scatter(parts, [own[index] for own in each]))
+            for index, key, convert in self._folded:
+                fields[key] = convert(self._scatter(parts, [own[index] for own in each]))
         return fields
 
     def _add_varying(
