@@ -1,7 +1,7 @@
 """Samples that were drawn together for several batches, and their copying into those batches."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -127,28 +127,45 @@ class Block:
             return [merged] if self._is_whole(parts) else None
         return [Samples.of(*part) for part in parts]
 
-    def _copy_run(self) -> list[Any]:
+    def run_length(self) -> int:
         """Small batches are copied many at once, so that a batch costs no step for each shard."""
-        from raybuffer.core.read.slicing import can_slice, sliced  # a shard must not import torch
+        from raybuffer.core.read.slicing import can_slice  # a shard must not import torch
 
-        columns, n, count = self._layout.select(self._fields), self.n, 1
-        if self._device is None and can_slice(self._view, columns):
-            nbytes = n * self._view.steps * sum(column.nbytes for column in columns)
-            count = max(min(_RUN_BYTES // max(nbytes, 1), self.batches - self.given), 1)
+        columns = self._layout.select(self._fields)
+        if self._device is not None or not can_slice(self._view, columns):
+            return 1
+        nbytes = self.n * self._view.steps * sum(column.nbytes for column in columns)
+        return max(min(_RUN_BYTES // max(nbytes, 1), self.batches - self.given), 1)
+
+    def copy(self, count: int, assemble: Callable[[list[Part]], Any]) -> Any:
+        """What `assemble` makes of the next `count` batches' samples. None, as from `peek`."""
         # The host must not even look at a torn size, so rows that have sizes are copied out first.
+        columns, n = self._layout.select(self._fields), self.n
         has_sizes = any(c.axes and (c.text or self._device is None) for c in columns)
         detaches = self._is_uneven or (self.is_mapped and has_sizes)
         tries = _TRIES_UNDER_UPDATES if self._layout.mutable else math.inf
         while tries and (parts := self._parts(self.given * n, (self.given + count) * n)):
-            if (batch := self._copy(parts, count * n, detaches)) is not None:
-                return [batch] if count == 1 else sliced(batch, count)
+            if (batch := self._try_copy(parts, assemble, detaches)) is not None:
+                return batch
             tries -= 1
-        return []
+        return None
 
-    def _copy(self, parts: list[Part], samples: int, detaches: bool) -> Any:
-        """One batch, or None if its rows were overwritten or updated meanwhile."""
+    def _copy_run(self) -> list[Any]:
         from raybuffer.core.read.assembling import assembler
+        from raybuffer.core.read.slicing import sliced
 
+        def assemble(parts: list[Part]) -> Any:
+            make = assembler(parts[0].source.layout, self._view, count * self.n, self._fields)
+            return make(parts, self._spec.sampler.beta)
+
+        if (batch := self.copy(count := self.run_length(), assemble)) is None:
+            return []
+        return [batch] if count == 1 else sliced(batch, count)
+
+    def _try_copy(
+        self, parts: list[Part], assemble: Callable[[list[Part]], Any], detaches: bool
+    ) -> Any:
+        """None if the rows were overwritten or updated meanwhile."""
         revisions = None
         if self._layout.mutable:
             revisions = [pool.mapping.revisions() if pool.mapping else 0 for pool in self.pools]
@@ -158,8 +175,7 @@ class Block:
                 copies = [self._detached(part) for part in parts if len(part.selection.ids)]
                 if not self._is_whole(parts, revisions):
                     return None
-            assemble = assembler(copies[0].source.layout, self._view, samples, self._fields)
-            batch = assemble([self._on_device(part) for part in copies], self._spec.sampler.beta)
+            batch = assemble([self._on_device(part) for part in copies])
         except CheckpointError:  # compressed bytes that are overwritten look damaged
             if self._is_whole(parts, revisions):
                 raise

@@ -5,6 +5,7 @@ import logging
 import secrets
 import threading
 import time
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -119,7 +120,32 @@ class Reader(Batches):
         blocks = self._block, *self._outdated, errand.outcome() if errand else None
         return self._id, sum(each.unused for each in blocks if isinstance(each, Block))
 
-    def _peek(self) -> Batch | None:
+    # A mix copies from the block itself, and counts each batch that it gives in `block.given`.
+
+    def _wait_for_block(self, began: float) -> None:
+        for errand, wait in self._steps_to_a_block(began):
+            if not errand.wait(SILENCE_SECONDS):
+                wait.check(self._client.why_silent)
+
+    async def _await_block(self, began: float) -> None:
+        for errand, wait in self._steps_to_a_block(began):
+            if not await errand.wait_async(SILENCE_SECONDS):
+                wait.check(self._client.why_silent)
+
+    def _steps_to_a_block(self, began: float) -> Iterator[tuple[Errand[Outcome], Wait]]:
+        """The timeout counts from `began`."""
+        wait = Wait(self._timeout)
+        wait.began = began
+        while True:
+            with self._lock:
+                if self._is_closed or self._current_block():
+                    return
+                errand = self._advance(wait)
+            if errand is not None:
+                yield errand, wait
+
+    def _current_block(self) -> Block | None:
+        """The one that has the next batch, if that has been drawn."""
         if self._client.ended is not None or self._news.untold:
             self._client.check()
             self._news.tell()
@@ -130,11 +156,20 @@ class Reader(Batches):
             return None
         if self._may_ask_ahead:
             self._ask_ahead(block.batches - block.given - 1)
+        return block
+
+    def _give_up(self, block: Block) -> None:
+        """Its rows changed faster than they could be copied."""
+        self._block, self._blocks_unmapped = None, _BLOCKS_UNMAPPED
+        self._spares = max(self._spares, 2 * block.evicted)
+        self._client.background.soon(self._planner.undo, self._read, block)
+
+    def _peek(self) -> Batch | None:
+        if (block := self._current_block()) is None:
+            return None
         is_gathered = block.is_mapped and self._read.device is not None
         if (batch := self._beside_the_learner(block.peek) if is_gathered else block.peek()) is None:
-            self._block, self._blocks_unmapped = None, _BLOCKS_UNMAPPED
-            self._spares = max(self._spares, 2 * block.evicted)
-            self._client.background.soon(self._planner.undo, self._read, block)
+            self._give_up(block)
         return batch if batch is None or self._device is None else self._moved(batch)
 
     def _ask_ahead(self, left: int) -> None:
