@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import threading
 import warnings
 from itertools import islice
 
@@ -63,10 +64,9 @@ def chances(buffer):
 # What a batch holds
 
 
-@pytest.mark.parametrize("reorders", [False, True], ids=["one layout", "two layouts"])
-def test_each_sample_is_its_sources_row(two, reorders):
+def test_each_sample_is_its_sources_row(two):
     other = dict(reversed(STEP.items())) | {"next_obs": rb.Field((), "float32", next_of="obs")}
-    buffers = filled(two({"schema": other} if reorders else {}))
+    buffers = filled(two({"schema": other}))
     with rb.mix(buffers, [0.75, 0.25]).batches(16, prefetch=16, timeout=PATIENCE) as batches:
         drawn = [batch.to("cpu") for batch in islice(batches, 30)]
     assert len({tuple(batch.ids.tolist()) for batch in drawn}) == 30
@@ -157,8 +157,7 @@ def test_only_a_hindsight_source_has_relabelled_samples(two):
     assert batch["goal"].tolist() == [0, FAR + 8] * 3
 
 
-@pytest.mark.parametrize("reorders", [False, True], ids=["one layout", "two layouts"])
-def test_episodes_and_varying_fields_are_padded_as_in_one_buffer(two, reorders):
+def test_episodes_and_varying_fields_are_padded_as_in_one_buffer(two):
     schema = {
         "done": rb.Field((), "bool"),
         "edge": rb.Field((None, None), "uint16", pad="edge"),
@@ -176,8 +175,7 @@ def test_episodes_and_varying_fields_are_padded_as_in_one_buffer(two, reorders):
             "text": ["é" * (width + t) for t in range(length)],
         }
 
-    other = dict(reversed(schema.items())) if reorders else schema
-    buffers = two({"schema": other}, schema=schema, view=rb.Episodes())
+    buffers = two({"schema": dict(reversed(schema.items()))}, schema=schema, view=rb.Episodes())
     whole = rb.Buffer(rb.Spec(8, schema, view=rb.Episodes()))
     for buffer, rows in zip(buffers, (episode(2, 5), episode(4, 1)), strict=True):
         resolve(buffer.store(rows))
@@ -193,6 +191,66 @@ def test_episodes_and_varying_fields_are_padded_as_in_one_buffer(two, reorders):
     for ours, theirs in zip(batch["listed"], expected["listed"], strict=True):
         for pair in zip(ours, theirs, strict=True):
             assert_same(*pair)
+
+
+def test_episodes_are_padded_to_the_longest_of_each_batch(two):
+    buffers = two(view=rb.Episodes())
+    resolve(buffers[0].store(steps([1, 2], terminated=[2])))
+    for episode in ([3], [4, 5, 6]):
+        resolve(buffers[1].store(steps(episode, terminated=episode[-1:])))
+    with rb.mix(buffers, [1, 1]).batches(2, prefetch=8, timeout=PATIENCE) as batches:
+        drawn = [batch.to("cpu") for batch in islice(batches, 40)]
+    assert {str(batch["obs"].int().tolist()) for batch in drawn} == {
+        "[[1, 2], [3, 0]]",
+        "[[1, 2, 0], [4, 5, 6]]",
+    }
+    for batch in drawn:
+        assert_same(batch.mask, batch["obs"] > 0)
+        assert_same(batch.row_ids != -1, batch.mask)
+
+
+@pytest.mark.parametrize("options", [{"frames": 4}, {"compress": "lz4"}])
+def test_images_are_read_alike_however_they_are_stored(options):
+    images = np.random.default_rng(0).integers(256, size=(2, 9, 9, 4), dtype=np.uint8)
+    fields = [rb.Field((9, 9, 4), "uint8", **each) for each in ({"frames": 4}, options)]
+    buffers = [rb.Buffer(rb.Spec(4, {"image": field})) for field in fields]
+    for buffer, image in zip(buffers, images, strict=True):
+        buffer.store({"image": image[None]})
+    assert_same(one(buffers, 2)["image"], images)
+
+
+@pytest.mark.parametrize("two", ["handle handle", "buffer handle"], indirect=True)
+def test_no_row_is_torn_by_writes_to_a_small_ring(two):
+    buffers = two(schema={"x": rb.Field((4096,), "int32")})
+    resolve(buffers[0].store({"x": np.full((1, 4096), -1, np.int32)}))
+
+    def write_quickly():
+        for value in range(30):
+            resolve(buffers[1].store({"x": np.full((200, 4096), value, np.int32)}))
+
+    writing = threading.Thread(target=write_quickly)
+    writing.start()
+    with rb.mix(buffers, [1, 3]).batches(64, prefetch=4, timeout=PATIENCE) as batches:
+        while writing.is_alive():
+            batch = next(batches)
+            assert (batch["x"] == batch["x"][:, :1]).all()
+            assert_same(batch["x"][:, 0] >= 0, batch.sources == 1)
+
+
+@pytest.mark.parametrize("two", ["handle handle", "buffer handle"], indirect=True)
+def test_rows_that_are_evicted_before_they_are_copied_are_drawn_again(two):
+    buffers = two({"sampler": rb.Uniform()}, sampler=rb.Queue())
+    wide = {"x": np.zeros((100, 2**16), np.uint8)}  # so that few batches are copied at once
+    resolve(buffers[0].store(steps(range(100)) | wide))
+    taken = []
+    with rb.mix(buffers, [1, 9]).batches(10, prefetch=8, timeout=PATIENCE) as batches:
+        for turn in range(4):
+            resolve(buffers[1].clear())
+            resolve(buffers[1].store(steps([FAR + turn] * 100) | wide))
+            for batch in islice(batches, 10):
+                taken += batch["obs"][batch.sources == 0].tolist()
+            assert batch["obs"][batch.sources == 1].tolist() == [FAR + turn] * 9
+    assert taken == [*range(40)]
 
 
 @ALIKE

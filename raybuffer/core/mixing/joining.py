@@ -1,4 +1,4 @@
-"""Interleaving batches that were copied apart, whatever their buffers' layouts and devices."""
+"""Interleaving batches that were copied apart, for GPUs, and what else a `Gatherer` cannot copy."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,23 +9,16 @@ import torch
 from raybuffer.core.batch import Batch
 from raybuffer.core.errors import SchemaError
 from raybuffer.core.field import Field, Key, is_text, label
-from raybuffer.core.native import kernel, memcpy
+from raybuffer.core.mixing.gathering import WHERE_ABSENT
 from raybuffer.core.tensors import moved, signed, torch_dtype
 from raybuffer.core.transfers import uploaded
 
-_WHERE_ABSENT = {"mask": True, "relabelled": False}  # for the samples of a view that has none
-
 
 class Piece(NamedTuple):
-    """A batch's samples from `start` on, as many as there are places for in the joined batch."""
+    """One source's samples, and where they go in the joined batch."""
 
     batch: Batch
-    start: int
     places: np.ndarray
-
-    def of(self, values: Any) -> Any:
-        stop = self.start + len(self.places)
-        return values if len(self.places) == len(self.batch._ids) else values[self.start : stop]
 
 
 def joined(pieces: Sequence[Piece], fields: dict[Key, Field]) -> Batch:
@@ -40,10 +33,9 @@ class _Joining:
         self._steps = max(batch._shape[1:] for batch in self._batches)
         on_gpu = (batch._device for batch in self._batches if batch._device.type != "cpu")
         self._gpu = next(on_gpu, None)
-        self._order: torch.Tensor | None = None
-        if self._gpu is not None:
-            order = np.argsort(np.concatenate([piece.places for piece in pieces]))
-            (self._order,) = uploaded([order], self._gpu)
+        self._order = np.empty(self._n, np.int64)
+        self._order[np.concatenate([piece.places for piece in pieces])] = np.arange(self._n)
+        self._gpu_order = uploaded([self._order], self._gpu)[0] if self._gpu else None
 
     def batch(self, fields: dict[Key, Field]) -> Batch:
         batches, first = self._batches, self._batches[0]
@@ -51,17 +43,15 @@ class _Joining:
             raise SchemaError("A buffer's fields were reset under this read.")
         values = {key: self._field(key, fields[key]) for key in first._fields}
         ids, chances = np.empty(self._n, np.int64), np.empty(self._n)
-        for piece in self._pieces:
-            own = piece.batch._probabilities
-            ids[piece.places] = piece.of(piece.batch._ids)
-            chances[piece.places] = own if isinstance(own, float) else piece.of(own)
+        for own, places in self._pieces:
+            ids[places], chances[places] = own._ids, own._probabilities
         batch = Batch(values, torch.Size((self._n, *self._steps)), ids, chances, 0.0)
         batch._device = self._gpu or batch._device
         for name in first.lengths:
             batch.lengths[name] = self._tensor([each.lengths[name] for each in batches])
         companions = [each._companions() for each in batches]
         for name in {name: None for each in companions for name in each}:
-            if name in _WHERE_ABSENT or all(name in each for each in companions):
+            if name in WHERE_ABSENT or all(name in each for each in companions):
                 setattr(batch, name, self._companion(name, companions))
         return batch
 
@@ -83,7 +73,7 @@ class _Joining:
 
     def _companion(self, name: str, companions: list[dict[str, torch.Tensor]]) -> torch.Tensor:
         values = [
-            each[name] if name in each else torch.from_numpy(np.full(b._shape, _WHERE_ABSENT[name]))
+            each[name] if name in each else torch.from_numpy(np.full(b._shape, WHERE_ABSENT[name]))
             for b, each in zip(self._batches, companions, strict=True)
         ]
         return self._tensor(values, -1 if name == "_row_ids" else 0, stays_on_host=name[0] == "_")
@@ -93,28 +83,20 @@ class _Joining:
     ) -> torch.Tensor:
         if self._steps and values[0].ndim > 1:
             values = [_grown(value, 1, self._steps[0], False, padding) for value in values]
-        if self._gpu is not None and not stays_on_host:
-            own = zip(self._pieces, values, strict=True)
-            stacked = torch.cat([signed(moved(piece.of(value), self._gpu)) for piece, value in own])
-            return stacked.index_select(0, self._order).view(values[0].dtype)  # type: ignore[arg-type]
-        out = values[0].new_empty((self._n, *values[0].shape[1:]))
-        size = out.nbytes // self._n
-        for (_, start, places), value in zip(self._pieces, values, strict=True):
-            value = value.contiguous()
-            _scatter(value.data_ptr() + start * size, out.data_ptr(), size, places)
-        return out
+        order = torch.from_numpy(self._order)
+        if self._gpu_order is not None and not stays_on_host:
+            order = self._gpu_order
+        stacked = torch.cat([signed(moved(value, order.device)) for value in values])
+        return stacked.index_select(0, order).view(values[0].dtype)
 
     def _list(self, values: list[list[Any]], field: Field) -> list[Any]:
-        out: list[Any] = [None] * self._n
-        for piece, own in zip(self._pieces, values, strict=True):
-            for place, sample in zip(piece.places.tolist(), piece.of(own), strict=True):
-                out[place] = self._placed(sample)
-                if self._steps:
-                    out[place] += [self._empty(field) for _ in range(len(sample), self._steps[0])]
-        return out
+        stacked = [sample for own in values for sample in self._placed(own)]
+        for sample in stacked if self._steps else ():
+            sample += [self._empty(field) for _ in range(len(sample), self._steps[0])]
+        return [stacked[index] for index in self._order.tolist()]
 
     def _placed(self, value: Any) -> Any:
-        if isinstance(value, list):
+        if self._gpu and isinstance(value, list):
             return [self._placed(each) for each in value]
         return moved(value, self._gpu) if self._gpu and torch.is_tensor(value) else value
 
@@ -135,9 +117,3 @@ def _grown(
     is_edge = repeats_edge and had
     rest = bits.narrow(axis, had - 1, 1).expand(shape) if is_edge else bits.new_full(shape, padding)
     return torch.cat([bits, rest], axis).view(value.dtype)
-
-
-@kernel
-def _scatter(source: int, target: int, size: int, places: np.ndarray) -> None:
-    for index in range(len(places)):
-        memcpy(target + places[index] * size, source + index * size, size)

@@ -7,6 +7,7 @@ import numpy as np
 
 from raybuffer.core.batch import Batch
 from raybuffer.core.field import Name
+from raybuffer.core.mixing.gathering import Gatherer, can_gather
 from raybuffer.core.mixing.joining import Piece, joined
 from raybuffer.core.mixing.likeness import check_alike
 from raybuffer.core.mixing.owners import Owners
@@ -15,10 +16,13 @@ from raybuffer.core.native import kernel
 from raybuffer.core.read.assembling import assembler
 from raybuffer.core.read.parts import Part
 from raybuffer.core.read.slicing import sliced
+from raybuffer.core.rows.layout import Layout
 from raybuffer.core.samplers.prioritized import importance_weights
 from raybuffer.core.verbs import Verbs
 
 Array = np.ndarray
+
+_MOST_PLANS = 256
 
 
 class Feed(NamedTuple):
@@ -46,23 +50,28 @@ class Mixer:
             if counts[source]
         ]
         self._weighed = [feed for feed in self.feeds if feed.buffer._spec.sampler.uses_priorities]
-        self._checked: list[Any] = []  # the layouts
-        self._is_even = False  # whether the sources have one layout and one view
+        self._views = tuple(feed.buffer._spec.view for feed in self.feeds)
+        self._plans: dict[tuple[Any, ...], tuple[Gatherer | None, list[Array]]] = {}
 
-    def mix(
-        self,
-        drawn: Sequence[tuple[Feed, Part]],
-        copied: Sequence[tuple[Feed, Batch, int]],
-        count: int,
-    ) -> list[Batch]:
-        """`count` batches. A source's samples are still `drawn`, or `copied` from a given start."""
-        self._check()
-        if self._is_even and not copied and len({part.source.device for _, part in drawn}) == 1:
-            whole = self._at_once(drawn)
-        else:
-            pieces = [Piece(self._alone(feed, part), 0, feed.places) for feed, part in drawn]
-            pieces += [Piece(batch, start, self._places(f, count)) for f, batch, start in copied]
-            whole = joined(pieces, self.feeds[0].buffer._layout.fields)
+    def copy(self, drawn: Sequence[Sequence[Part]], count: int) -> Batch:
+        """`count` batches as one, from each feed's parts."""
+        steps = self._views[0].steps
+        if None in self._views[0].shape:
+            every = (part.selection.rows for parts in drawn for part in parts)
+            steps = max(int((rows >= 0).any(axis=0).sum()) for rows in every)
+        layouts = [parts[0].source.layout for parts in drawn]
+        key = count, steps, *layouts
+        gather, places = self._plans.get(key) or self._plan(count, steps, *layouts)
+        if gather and all(parts[0].source.device is None for parts in drawn):
+            return gather(drawn, places)
+        pieces = [
+            Piece(assembler(layout, view, len(own), self._fields)(parts, 0.0), own)
+            for layout, view, parts, own in zip(layouts, self._views, drawn, places, strict=True)
+        ]
+        return joined(pieces, layouts[0].fields)
+
+    def cut(self, whole: Batch, count: int) -> list[Batch]:
+        """The batches in what `copy` gave, with their sources and weights."""
         row_ids = None if whole._row_ids is None else whole._row_ids.numpy()
         self._owners.note(whole._ids, row_ids, self._owner_at)
         sources = self._sources.copy() if count == 1 else np.tile(self._sources, count)
@@ -76,35 +85,20 @@ class Mixer:
                 batch.weights = batch._placed(weights[index])
         return batches
 
-    def _check(self) -> None:
-        """A source may have had no schema when the mix was made."""
-        if self._checked != [feed.buffer._layout for feed in self.feeds]:
-            check_alike([buffer.spec for buffer in self._buffers])
-            specs = [feed.buffer._spec for feed in self.feeds]
-            self._checked = [feed.buffer._layout for feed in self.feeds]
-            self._is_even = len(set(self._checked)) == len({spec.view for spec in specs}) == 1
-
-    def _at_once(self, drawn: Sequence[tuple[Feed, Part]]) -> Batch:
-        """Rows of one layout on one device are copied straight to their places."""
-        parts = [part for _, part in drawn]
-        layout, view = self._checked[0], self.feeds[0].buffer._spec.view
-        batch = assembler(layout, view, self._n, self._fields)(parts, 0.0)
-        if isinstance(batch._probabilities, float):  # then it is the first source's
-            chances = np.empty(len(self._buffers))
-            for feed, part in drawn:
-                chances[feed.source] = part.selection.probabilities
-            batch._probabilities = chances.take(self._sources)
-        return batch
-
-    def _alone(self, feed: Feed, part: Part) -> Batch:
-        make = assembler(part.source.layout, feed.buffer._spec.view, len(feed.places), self._fields)
-        return make((Part(part.source, part.selection),), 0.0)
-
-    def _places(self, feed: Feed, count: int) -> Array:
-        if count == 1:
-            return feed.places
-        starts = np.arange(0, count * self._n, self._n, dtype=np.int32)
-        return (starts[:, None] + feed.places).reshape(-1)
+    def _plan(
+        self, count: int, steps: int, *layouts: Layout
+    ) -> tuple[Gatherer | None, list[Array]]:
+        """What copies such batches, if they can be copied at once, and each feed's places."""
+        check_alike([buffer.spec for buffer in self._buffers])  # one may have had no schema before
+        forms, n = list(zip(layouts, self._views, strict=True)), count * self._n
+        shape = (n, steps) if self._views[0].shape else (n,)
+        gather = Gatherer(forms, shape, self._fields) if can_gather(forms, self._fields) else None
+        starts = np.arange(0, n, self._n, dtype=np.int32)[:, None]
+        if len(self._plans) >= _MOST_PLANS:
+            self._plans.clear()
+        plan = gather, [(starts + feed.places).reshape(-1) for feed in self.feeds]
+        self._plans[(count, steps, *layouts)] = plan
+        return plan
 
 
 @kernel

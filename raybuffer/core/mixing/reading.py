@@ -1,24 +1,30 @@
 """`batches()` on a mix.
 
-Nothing is taken until every source is ready. A handle's next samples are only looked at, and stay
-with its reader until the mixed batch is returned. So that reader still answers for them: it gives
+Nothing is taken until every source is ready. A handle's next samples are copied, but stay in its
+reader's block until the mixed batch is returned. So that reader still answers for them: it gives
 them back when it is closed, and puts them aside after `set_version`.
 """
 
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from raybuffer.core.batch import Batch
 from raybuffer.core.buffer import Buffer
 from raybuffer.core.errors import NotReady
-from raybuffer.core.mixing.mixer import Feed, Mixer
+from raybuffer.core.mixing.mixer import Mixer
 from raybuffer.core.read.batches import Batches
 from raybuffer.core.read.parts import Part
 from raybuffer.core.spec import View
 from raybuffer.core.views.selection import Selection
+
+_Drawn = list[Any]  # each feed's parts, once it has given them
+
+
+class _Outrun(Exception):
+    """A handle's rows changed faster than they could be copied, and it must draw again."""
 
 
 class MixedBatches(Batches):
@@ -27,17 +33,15 @@ class MixedBatches(Batches):
     ) -> None:
         """`readers` has the `batches()` of each of the mixer's feeds."""
         super().__init__(device)
-        self._mixer, self._newest, self._readers = mixer, newest, readers
-        local = [feed for feed in mixer.feeds if isinstance(feed.buffer, Buffer)]
+        self._mixer, self._feeds, self._newest = mixer, mixer.feeds, newest
+        self._readers: Sequence[Any] = readers
+        buffers = dict(enumerate(feed.buffer for feed in self._feeds))
+        self._served = [at for at, buffer in buffers.items() if not isinstance(buffer, Buffer)]
         # Queues are drawn last, since putting their rows back is slow.
-        self._local = sorted(local, key=lambda feed: feed.buffer._spec.sampler.takes_rows)
-        self._served: list[tuple[Feed, Any]] = [
-            (feed, _Peeking(reader))
-            for feed, reader in zip(mixer.feeds, readers, strict=True)
-            if not isinstance(feed.buffer, Buffer)
-        ]
+        local = [at for at in buffers if at not in self._served]
+        self._local = sorted(local, key=lambda at: buffers[at]._spec.sampler.takes_rows)
         self._ahead: list[Batch] = []  # last first
-        self._mixed_from: list[Batch] = []
+        self._mixed_from: list[Any] = []  # the blocks that those came from
         self._lock = threading.RLock()
 
     def __next__(self) -> Batch:
@@ -45,11 +49,8 @@ class MixedBatches(Batches):
         while not self._is_closed:
             if isinstance(outcome := self._attempt(), Batch):
                 return outcome
-            feed, reader = outcome
-            try:
-                reader._wait_for_run(began)
-            except NotReady as error:
-                raise _not_ready(feed, error) from None
+            with self._naming(outcome):
+                self._readers[outcome]._wait_for_block(began)
         raise StopIteration
 
     async def __anext__(self) -> Batch:
@@ -57,11 +58,8 @@ class MixedBatches(Batches):
         while not self._is_closed:
             if isinstance(outcome := self._attempt(), Batch):
                 return outcome
-            feed, reader = outcome
-            try:
-                await reader._await_run(began)
-            except NotReady as error:
-                raise _not_ready(feed, error) from None
+            with self._naming(outcome):
+                await self._readers[outcome]._await_block(began)
         raise StopAsyncIteration
 
     def close(self) -> None:
@@ -71,76 +69,69 @@ class MixedBatches(Batches):
             for reader in self._readers:
                 stack.callback(reader.close)
 
-    def _attempt(self) -> Batch | tuple[Feed, Any]:
-        """The next batch, or else a handle to wait for."""
+    def _attempt(self) -> Batch | int:
+        """The next batch, or else the feed of a handle to wait for."""
         with self._lock:
-            runs = []
-            for served in self._served:
-                if (run := served[1]._run()) is None:
-                    return served
-                runs.append(run)
-            batch = self._drawing(runs) if self._local else self._moved(self._from_runs(runs))
-            for _, reader in self._served:
-                reader._pass()
+            blocks = [self._readers[at]._current_block() for at in self._served]
+            if None in blocks:
+                return self._served[blocks.index(None)]
+            try:
+                if self._local:
+                    batch = self._draw(0, [None] * len(self._feeds), blocks)
+                elif self._copies is None:
+                    batch = self._moved(self._next_ahead(blocks))
+                else:
+                    batch = self._beside_the_learner(lambda: self._next_ahead(blocks))
+            except _Outrun as outrun:
+                return outrun.args[0]
+            for block in blocks:
+                block.given += 1
             del self._ahead[-1:]
             return batch
 
-    def _from_runs(self, runs: list[Any]) -> Batch:
-        """Small batches that the handles have copied ahead are mixed many at once."""
-        wholes = [whole for whole, _, _ in runs]
-        if not self._ahead or wholes != self._mixed_from:
-            count = min(left for _, _, left in runs)
-            self._ahead = self._mixer.mix((), self._copied(runs), count)[::-1]
-            self._mixed_from = wholes
+    def _next_ahead(self, blocks: list[Any]) -> Batch:
+        """If all the sources are handles, small batches are mixed many at once."""
+        if not self._ahead or blocks != self._mixed_from:
+            count = min(block.run_length() for block in blocks)
+            whole = self._copy(0, [None] * len(self._feeds), blocks, count)
+            self._ahead, self._mixed_from = self._mixer.cut(whole, count)[::-1], blocks
         return self._ahead[-1]
 
-    def _copied(self, runs: list[Any]) -> list[tuple[Feed, Batch, int]]:
-        paired = zip(self._served, runs, strict=True)
-        return [(feed, whole, start) for (feed, _), (whole, start, _) in paired]
-
-    def _drawing(self, runs: list[Any]) -> Batch:
-        drawn: list[tuple[Feed, Part]] = []
-        try:
-            return self._draw_next(drawn, runs)
-        except NotReady as error:
-            raise _not_ready(self._local[len(drawn)], error) from None
-
-    def _draw_next(self, drawn: list[tuple[Feed, Part]], runs: list[Any]) -> Batch:
+    def _draw(self, depth: int, drawn: _Drawn, blocks: list[Any]) -> Batch:
         """Each Buffer's draw is made within the last one's, so that a failure undoes them all."""
-        if len(drawn) == len(self._local):
-            return self._moved(self._mixer.mix(drawn, runs and self._copied(runs), 1)[0])
-        _, buffer, places = self._local[len(drawn)]
-        return buffer._drawn(len(places), buffer._spec.view, self._newest, self._drew, drawn, runs)
+        if depth == len(self._local):
+            return self._moved(self._mixer.cut(self._copy(0, drawn, blocks, 1), 1)[0])
+        _, buffer, places = self._feeds[at := self._local[depth]]
 
-    def _drew(
-        self, _: View, selection: Selection, drawn: list[tuple[Feed, Part]], runs: list[Any]
-    ) -> Batch:
-        feed = self._local[len(drawn)]
-        drawn.append((feed, Part(feed.buffer._ring.table.storage, selection, feed.places)))
-        return self._draw_next(drawn, runs)
+        def go_on(_: View, selection: Selection) -> Batch:
+            drawn[at] = (Part(buffer._ring.table.storage, selection),)
+            return self._draw(depth + 1, drawn, blocks)
 
+        try:
+            return buffer._drawn(len(places), buffer._spec.view, self._newest, go_on)
+        except NotReady:
+            with self._naming(at) if drawn[at] is None else nullcontext():
+                raise
 
-class _Peeking:
-    """Looks at a handle's next batch by taking it from its reader, and putting it back."""
+    def _copy(self, depth: int, drawn: _Drawn, blocks: list[Any], count: int) -> Batch:
+        """Likewise, so that each block can see afterwards whether its rows were overwritten."""
+        if depth == len(blocks):
+            return self._mixer.copy(drawn, count)
+        at = self._served[depth]
 
-    def __init__(self, reader: Any) -> None:
-        self._reader = reader
+        def go_on(parts: list[Part]) -> Batch:
+            drawn[at] = parts
+            return self._copy(depth + 1, drawn, blocks, count)
 
-    def _run(self) -> tuple[Batch, int, int] | None:
-        """Some batches as one, where the next of them starts, and how many are left."""
-        return None if (batch := self._reader._peek()) is None else (batch, 0, 1)
+        if (whole := blocks[depth].copy(count, go_on)) is None:
+            self._readers[at]._give_up(blocks[depth])
+            raise _Outrun(at)
+        return whole
 
-    def _pass(self) -> None:
-        self._reader._block.given += 1
-
-    def _wait_for_run(self, began: float) -> None:
-        next(self._reader)
-        self._reader._block.given -= 1
-
-    async def _await_run(self, began: float) -> None:
-        await anext(self._reader)
-        self._reader._block.given -= 1
-
-
-def _not_ready(feed: Feed, error: NotReady) -> NotReady:
-    return NotReady(f"buffers[{feed.source}] of the mix is not ready. {error}")
+    @contextmanager
+    def _naming(self, at: int) -> Iterator[None]:
+        try:
+            yield
+        except NotReady as error:
+            source = self._feeds[at].source
+            raise NotReady(f"buffers[{source}] of the mix is not ready. {error}") from None
