@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import closing, nullcontext
+from contextlib import closing, contextmanager
 from functools import partialmethod
 from pathlib import Path
 
@@ -73,8 +73,15 @@ def test_a_group_run_alone_gives_its_targets_a_verdict(bench, tmp_path):
 
 
 def test_the_algorithms_group_measures_each_of_its_targets(bench, job, pooled, monkeypatch):
-    group = bench("groups.algorithms")
-    monkeypatch.setitem(group.HOLDERS, "served", lambda spec: nullcontext(pooled(spec)))
+    group, in_use = bench("groups.algorithms"), []
+
+    @contextmanager
+    def served(spec):
+        in_use.append(pooled(spec, reuse=not in_use))
+        yield in_use[-1]
+        in_use.pop()
+
+    monkeypatch.setitem(group.HOLDERS, "served", served)
     monkeypatch.setattr(bench("contestants.served"), "RAMP_BYTES", 0)
     monkeypatch.setattr(type(job), "compare", partialmethod(type(job).compare, rounds=1))
     job.arguments.update(only="")
