@@ -35,8 +35,9 @@ from raybuffer.core.ring.limit import (
 from raybuffer.core.ring.opening import open_ring
 from raybuffer.core.ring.ring import Ring
 from raybuffer.core.rows.chunk import CUT, ENDED, Chunk
+from raybuffer.core.rows.encoding import encode
 from raybuffer.core.rows.gpu_encoding import Held, encode_on_gpu
-from raybuffer.core.rows.gpu_values import is_on_host
+from raybuffer.core.rows.gpu_values import is_on_host, on_host
 from raybuffer.core.rows.layout import Layout
 from raybuffer.core.spec import Spec, View, device_of, with_layout
 from raybuffer.core.stats import ShardStats, Stats
@@ -179,7 +180,7 @@ class Buffer(Verbs):
         self, layout: Layout, values: list[Any], keys: np.ndarray, lanes: np.ndarray
     ) -> Chunk:
         if not self._is_on_gpu or not len(lanes) or is_on_host(values):
-            return super()._encode(layout, values, keys, lanes)
+            return encode(layout, on_host(layout, values), keys, lanes, travels=self._is_on_gpu)
         ring, held = self._settled(), None
         is_first = layout is not ring.layout  # these rows are about to set the schema
         device = usable_device(ring.spec.storage) if is_first else ring.table.storage.device

@@ -46,9 +46,8 @@ def spread(counts: Sequence[int]) -> np.ndarray:
 def _spread(counts: np.ndarray, sources: np.ndarray) -> None:
     """Tijdeman's rule: of the sources that are due a place, the one that can wait least gets it."""
     n, given = len(sources), np.zeros(len(counts), np.int64)
-    parts = max(
-        2 * np.count_nonzero(counts) - 2, 1
-    )  # one is due when it lacks 1 / parts of a place
+    # A source is due when it lacks 1 / parts of a place.
+    parts = max(2 * np.count_nonzero(counts) - 2, 1)
     for place in range(n):
         soonest = np.inf
         for source in range(len(counts)):

@@ -10,12 +10,12 @@ import torch
 from raybuffer.core.batch import Batch
 from raybuffer.core.field import Key, Name, is_bfloat16, label
 from raybuffer.core.read.on_device import Gathering, listed
+from raybuffer.core.read.on_host import Allocation, Copier
 from raybuffer.core.read.parts import Part
 from raybuffer.core.read.requests import Delivery
 from raybuffer.core.read.varying import owned, padded, text_values, varying_values
-from raybuffer.core.rows.compression import EXPANDER, damaged
-from raybuffer.core.rows.copying import IN_ORDER, gather_inline, gather_parts, transpose_each
-from raybuffer.core.rows.layout import Column, Layout, gather_table
+from raybuffer.core.rows.copying import IN_ORDER
+from raybuffer.core.rows.layout import Column, Layout
 from raybuffer.core.spec import View
 from raybuffer.core.tensors import as_tensor
 from raybuffer.core.views.folding import folded
@@ -47,28 +47,18 @@ class Assembler:
         self._unvarying = [column for column in self._columns if not column.axes]
         self._is_plain = len(fixed) == len(self._columns)
 
-        # All fixed fields lie in one allocation, and one call of a kernel fills many of them.
-        starts, self._nbytes = {}, 0
-        for column in fixed:
-            starts[column] = self._nbytes
-            self._nbytes += -(-self._shape.numel() * column.nbytes // 64) * 64
-        self._starts = starts
+        self._allocation = Allocation(fixed, self._shape)
+        self._copier = Copier(fixed, self._lasts, self._allocation)
         self._outputs = [
             (
                 c.key,
                 (*self._shape, *c.shape),
                 np.dtype(np.int16) if is_bfloat16(c.dtype) else c.dtype,
-                at,
+                self._allocation.starts[c.key],
             )
-            for c, at in starts.items()
+            for c in fixed
         ]
-        self._stacks = [column for column in fixed if column.run]
         self._bfloats = [column.key for column in fixed if is_bfloat16(column.dtype)]
-        self._passes: list[Any] = [
-            (from_last, *_kernel_tables(group, starts))
-            for from_last in (False, True)
-            if (group := [column for column in fixed if (column in self._lasts) == from_last])
-        ]
 
     def __call__(self, parts: Sequence[Part], beta: float) -> Batch:
         if self._by_steps is not None:
@@ -96,22 +86,11 @@ class Assembler:
         return batch
 
     def _from_host(self, parts: Sequence[Part]) -> dict[Key, Any]:
-        out = np.empty(self._nbytes, np.uint8)
+        out = np.empty(self._allocation.nbytes, np.uint8)
         for source, selection, places in parts:
-            places = IN_ORDER if places is None else places
-            for from_last, inline, outside in self._passes:
-                rows = (
-                    selection.lasts if from_last and selection.lasts is not None else selection.rows
-                )
-                if inline is not None:
-                    gather_inline(source.records, rows, places, inline, out)
-                if outside is not None and not gather_parts(
-                    source.refs, source.blobs, rows, places, outside, out, EXPANDER
-                ):
-                    raise damaged()
-        for column in self._stacks:
-            stacks = out[self._starts[column] :][: self._shape.numel() * column.nbytes]
-            transpose_each(stacks, column.parts, column.pixels, column.run)
+            self._copier.copy(source, selection, IN_ORDER if places is None else places, out)
+        if self._allocation.stacks:
+            self._allocation.interleave(out)
         fields = {
             key: _from_numpy(np.ndarray(shape, dtype, out, at))
             for key, shape, dtype, at in self._outputs
@@ -178,15 +157,6 @@ class Assembler:
 
 
 assembler = lru_cache(maxsize=256)(Assembler)
-
-
-def _kernel_tables(columns: list[Column], starts: dict[Column, int]) -> list[np.ndarray | None]:
-    inline = [column for column in columns if column.is_inline]
-    outside = [column for column in columns if not column.is_inline and column.nbytes]
-    return [
-        gather_table(each, [starts[c] for c in each]) if each else None
-        for each in (inline, outside)
-    ]
 
 
 def deliver(view: View, parts: Sequence[Part], delivery: Delivery, evicted: int = 0) -> Any:

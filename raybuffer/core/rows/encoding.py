@@ -34,7 +34,8 @@ def encode(
 ) -> Chunk:
     """`values` has an entry for each column. `records` holds the inline ones, if already packed.
 
-    A chunk that stays in host memory, in this process, may hold bytes that nothing refers to.
+    A chunk that stays in host memory, in this process, may hold bytes that nothing refers to, or
+    share those of the values.
     """
     by_column = dict(zip(layout.columns, values, strict=True))
     inline = [by_column[column] for column in layout.inline] if records is None else records
@@ -96,7 +97,11 @@ def _parts(
 ) -> tuple[np.ndarray, np.ndarray]:
     rows = len(lanes)
     refs, total = place_parts(layout, values, rows)
-    blobs = (np.zeros if travels else np.empty)(total, np.uint8)
+    first = layout.outside[0]
+    if not (travels or layout.references > 1 or first.compressed):  # one plain value, as it lies
+        return refs, np.ascontiguousarray(values[first]).reshape(-1).view(np.uint8)
+    has_gaps = travels and refs[..., 1].sum() < total
+    blobs = (np.zeros if has_gaps else np.empty)(total, np.uint8)
     for column in layout.outside if rows else ():
         arrays = values[column] if column.axes else [values[column]]
         starts = refs[: len(arrays), column.start, 0].tolist()
