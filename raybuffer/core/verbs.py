@@ -318,9 +318,10 @@ class Verbs(Storing):
         return None if fields is None else field_names("fields", fields)
 
     def _newest(self, n: int, newest: Any) -> int | None:
-        if newest is not None:
-            check_newest(self._spec, n, newest := checks.whole("newest", newest))
-        return newest
+        if newest is None:
+            return None
+        check_newest(self._spec, n, newest := checks.whole("newest", newest))
+        return min(newest, self._spec.capacity)
 
     def _fetch_samples(self, delivery: Delivery, ids: np.ndarray) -> Any:
         return self._fetch(Fetch(ids, as_samples=True), delivery)

@@ -262,6 +262,40 @@ def test_values_that_grow_past_max_bytes_evict_the_oldest(make):
         buffer.update(ids[3:], {"tokens": [np.zeros(10_000, np.uint8)]})
 
 
+def test_an_update_that_makes_a_row_too_large_by_itself_is_refused():
+    schema = {"a": rb.Field((), "bytes"), "z": rb.Field((), "bytes", mutable=True)}
+    buffer = rb.Buffer(rb.Spec(100, schema, max_bytes=10_000))
+    ids = buffer.store({"a": [b"", b"x" * 6000], "z": [b"", b""]})
+    with pytest.raises(rb.SchemaError, match="One row takes"):
+        buffer.update(ids[1:], {"z": [b"y" * 6000]})
+    assert buffer.get(ids)["z"] == [b"", b""]
+
+
+@pytest.mark.parametrize("is_updated", [False, True])
+def test_memory_follows_values_whose_size_drifts(is_updated):
+    schema = {"z": rb.Field((), "bytes", mutable=True)}
+    buffer = rb.Buffer(rb.Spec(100_000, schema, max_bytes=20 << 20))
+    for size in range(2000, 20_001, 1000):
+        for turn in range(20):
+            values = {"z": [bytes([turn]) * size] * ((1 << 20) // size)}
+            ids = buffer.store({"z": [b""] * len(values["z"])} if is_updated else values)
+            if is_updated:
+                buffer.update(ids, values)
+    assert buffer._ring.table.storage.arena.nbytes < 1.5 * (20 << 20) + (4 << 20)
+    assert all(value == value[:1] * len(value) for value in buffer.get(buffer.ids())["z"])
+
+
+@held_by(*BOTH)
+def test_slips_with_unfilled_and_nested_fields_are_explained(make):
+    buffer = make(8, {"t": rb.Field((), "int64"), "z": {"a": rb.Field(2, "int8", mutable=True)}})
+    ids = buffer.store({"t": [0, 1]})
+    with pytest.raises(KeyError, match=r"unfilled field.* use get"):
+        buffer.epoch_batches(2, ids=ids, fields="t")
+    with pytest.raises(rb.SchemaError, match="it is nested"):
+        buffer.update(ids, {"z/a": [[0, 0], [0, 0]]})
+    assert buffer.update([], {"z": {"a": []}}) == 0
+
+
 def test_a_pickled_buffer_keeps_compressed_values():
     schema = {
         "x": rb.Field((), "int64"),

@@ -2,7 +2,6 @@
 
 from itertools import islice
 
-import numpy as np
 import pytest
 
 import raybuffer as rb
@@ -37,7 +36,7 @@ def test_only_the_fields_that_are_named_come(make, view):
     ):
         assert set(batch.data.keys()) == {"arm", "next_obs"} and "name" not in batch
         obs = batch["arm/q"] / 2
-        assert batch["next_obs"].tolist() == np.minimum(obs + ahead, obs // 4 * 4 + 4).tolist()
+        assert batch["next_obs"].tolist() == (obs + ahead).minimum(obs // 4 * 4 + 4).tolist()
     assert set(first_batch(buffer, 99, fields="name")["name"]) == set("abcd")
     assert set(buffer.sample(99, fields="reward")["reward"].tolist()) == {1, ahead}
 
@@ -68,6 +67,7 @@ def test_newest_counts_samples_and_not_rows(make):
     buffer = make(32, view=rb.Window(3))
     buffer.store(steps(range(12), terminated=[4, 9]))
     assert drawn(buffer, newest=4) == [2, 5, 6, 7]
+    assert drawn(buffer, newest=2**63 - 1) == [0, 1, 2, 5, 6, 7]
     assert set(buffer.sample(99, view=rb.Window(5), newest=1)["obs"][:, 0].tolist()) == {5}
 
 

@@ -73,11 +73,15 @@ class Arena:
         return _gaps_for(self._last_user, count, size, tail) * BLOCK
 
     def keep_for_ever(self, spans: np.ndarray) -> None:
-        """Takes the blocks under these offsets and sizes out of use, until a rebuild."""
+        """Takes the blocks under these offsets and sizes out of use, until `free_kept`."""
         self._cover(self.size_for(int(spans.sum(axis=1).max(initial=0))))
         self.pin(spans[None], np.array([_FOR_EVER]))
         if (self._last_user[self._cursor // BLOCK :][:1] == _FOR_EVER).any():
             self._cursor = 0
+
+    def free_kept(self) -> None:
+        self._last_user[self._last_user == _FOR_EVER] = -1
+        self._keep_wall()
 
     def rebuild(self, refs: np.ndarray, positions: np.ndarray) -> None:
         self._free_all()
@@ -86,6 +90,9 @@ class Arena:
 
     def _free_all(self) -> None:
         self._last_user[:], self._cursor = -1, 0
+        self._keep_wall()
+
+    def _keep_wall(self) -> None:
         if self._wall:
             self._last_user[self._wall // BLOCK - 1] = _FOR_EVER
 

@@ -1,7 +1,7 @@
 """Finding room for mutable values, which come and go in any order.
 
 A *cell* holds one value. Cells of one size are cut from whole blocks of the arena, and one that is
-given back waits for the next value of its size.
+given back waits for the next value of its size, or until all its block is free.
 """
 
 from array import array
@@ -33,6 +33,13 @@ class Cells:
         """`reserve` gives the offsets and sizes of room for a number of cells of a size."""
         self._reserve = reserve
         self._free: dict[int, array[int]] = defaultdict(lambda: array("q"))
+
+    @property
+    def free_bytes(self) -> int:
+        return sum(size * len(free) for size, free in self._free.items())
+
+    def lacks(self, sizes: Array) -> bool:
+        return any(count > len(self._free[size]) for size, _, count in _by_size(sizes))
 
     def take(self, sizes: Array) -> Array:
         """The offset of a free cell of each size."""

@@ -15,9 +15,11 @@ from raybuffer.core.memory.cells import Cells, cell_sizes
 from raybuffer.core.memory.storage import Storage
 from raybuffer.core.native import barrier
 from raybuffer.core.rows.chunk import aligned
-from raybuffer.core.rows.layout import Column, Layout
+from raybuffer.core.rows.layout import Column, Layout, references_of
 
 Array = np.ndarray
+
+_LEAST_TO_SWEEP = 1 << 20
 
 
 def undo_bytes(layout: Layout) -> int:
@@ -31,6 +33,7 @@ class Mutables:
         self._columns = storage.layout.mutable
         self._stamps, self._former = storage.arrays["revised"], storage.arrays["former"]
         self._cells, self._nbytes = Cells(self._reserve), 0
+        self._least_free = 0  # the bytes of free cells, at their fewest since the last sweep
         self._released: int = state.tail  # the position before which rows have no cells
         self._kept: Array | None = None  # the cells that a checkpoint may still read
         self._retired: list[tuple[Array, Array]] = []  # those of them that no row uses
@@ -58,6 +61,8 @@ class Mutables:
         """
         parts = refs[:, layout.mutable_parts]
         filled, sizes = self._sizes(parts, layout.mutable)
+        if self._has_much_free() and self._cells.lacks(sizes):
+            self._sweep()
         (offsets, stored), cells = parts[filled].T.copy(), self._cells.take(sizes)
         parts[filled, 0] = cells
         self._nbytes += int(aligned(stored).sum())
@@ -70,10 +75,7 @@ class Mutables:
         write()
         if is_shared:
             storage.settle()
-        targets = np.empty(given.references, np.int64)
-        for column in given.columns:
-            own = layout.by_key[column.key].references
-            targets[column.references] = range(own.start, own.stop)
+        targets = references_of(given, layout)
         old = storage.refs[slots[:, None], targets[given.mutable_parts]]
         self._former[slots] = storage.refs[slots[:, None], layout.mutable_references]
         self._stamps[slots] = self._state.revisions + 1
@@ -109,14 +111,27 @@ class Mutables:
 
     def rebuild(self) -> None:
         """Finds the cells in use, after the arena was rebuilt."""
-        self._cells, self._released = Cells(self._reserve), self._state.tail
-        self._kept, self._retired = None, []
-        parts = self._parts(self._state.tail, self._state.head)
+        self._released, self._kept, self._retired = self._state.tail, None, []
+        self._sweep()
+
+    def _has_much_free(self) -> bool:
+        """More than the last sweep left, by enough to pay for the next."""
+        free = self._cells.free_bytes
+        self._least_free = min(self._least_free, free)
+        return free - self._least_free > max(self._nbytes // 4, _LEAST_TO_SWEEP)
+
+    def _sweep(self) -> None:
+        """Gives the arena every block that holds no value, since sizes may drift for good."""
+        parts = self._parts(self._released, self._state.head)
         filled, sizes = self._sizes(parts, self._columns)
-        offsets, stored = parts[filled].T
+        offsets, sizes = map(
+            np.concatenate, zip((parts[filled, 0], sizes), *self._retired, strict=True)
+        )
+        self._arena.free_kept()
         self._arena.keep_for_ever(np.stack([offsets, sizes], axis=1))
+        self._cells = Cells(self._reserve)
         self._cells.find_gaps(offsets, sizes)
-        self._nbytes = int(aligned(stored).sum())
+        self._nbytes, self._least_free = int(aligned(parts[..., 1]).sum()), self._cells.free_bytes
 
     def _reserve(self, count: int, size: int) -> Array:
         gaps = self._arena.gaps_for(count, size, self._state.tail)

@@ -8,7 +8,7 @@ import numpy as np
 
 from raybuffer.core import checks
 from raybuffer.core.buffer import Buffer
-from raybuffer.core.errors import ConfigError
+from raybuffer.core.errors import ConfigError, SchemaError
 from raybuffer.core.mixing.likeness import check_alike
 from raybuffer.core.mixing.mixer import Mixer
 from raybuffer.core.mixing.owners import Owners
@@ -105,7 +105,12 @@ class Mix:
         owners = self._owners.of(ids, sources, first)
         rows = {owner: np.flatnonzero(owners == owner) for owner in self._owners.distinct}
         rows = {owner: own for owner, own in rows.items() if len(own)} or {first: rows[first]}
-        chunks = {owner: self.buffers[owner]._revision(ids, values) for owner in rows}
+        chunks = {}
+        for owner in rows:
+            try:
+                chunks[owner] = self.buffers[owner]._revision(ids, values)
+            except SchemaError as error:
+                raise SchemaError(f"In buffers[{owner}] of the mix, {error}") from None
         results = [self.buffers[owner]._revise(chunks[owner].take(rows[owner])) for owner in rows]
         changed = sum(map(resolve, results))
         is_local = all(isinstance(buffer, Buffer) for buffer in self.buffers)

@@ -2,11 +2,13 @@
 
 import math
 
+import numpy as np
+
 from raybuffer.core.errors import SchemaError
 from raybuffer.core.field import flatten
 from raybuffer.core.memory.mutables import undo_bytes
 from raybuffer.core.ring.gate import gate_bytes
-from raybuffer.core.rows.chunk import Chunk, aligned
+from raybuffer.core.rows.chunk import aligned
 from raybuffer.core.rows.layout import Layout
 from raybuffer.core.spec import Spec
 from raybuffer.core.views.view import Consecutive
@@ -41,12 +43,12 @@ def row_budget(spec: Spec, layout: Layout, shards: int) -> float:
     return spec.max_bytes // shards - layout.row_bytes - bookkeeping_bytes(spec, layout)
 
 
-def check_max_bytes(spec: Spec, shards: int, chunk: Chunk, layout: Layout | None = None) -> None:
-    """`layout` is the buffer's, if the chunk has only some of its fields."""
-    if spec.max_bytes is None or not len(chunk):
+def check_max_bytes(spec: Spec, shards: int, layout: Layout, refs: np.ndarray) -> None:
+    """Refuses rows that have these references if any is too large by itself."""
+    if spec.max_bytes is None or not len(refs):
         return
-    parts = int(aligned(chunk.rows.refs[..., 1]).sum(axis=1).max())
-    if (excess := parts - row_budget(spec, layout or chunk.layout, shards)) > 0:
+    parts = int(aligned(refs[..., 1]).sum(axis=1).max())
+    if (excess := parts - row_budget(spec, layout, shards)) > 0:
         most = spec.max_bytes // shards
         raise SchemaError(
             f"One row takes {most + excess:,} bytes, but max_bytes leaves its shard {most:,}. "

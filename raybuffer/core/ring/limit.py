@@ -134,6 +134,11 @@ def why_read_waits(spec: Spec, view: View, census: Census, n: int) -> str:
             f"ahead of samples_per_insert={spec.limit.samples_per_insert:g}, "
             f"and slack is {slack_of(spec.limit):,.0f}. Are the writers running?"
         )
+    if census.beyond and census.asked >= spec.limit.min_size:
+        return (
+            f"The reader waits for rows: newest= leaves {census.among:,} of the {n:,} samples that "
+            f"a batch needs. Each shard gives only its part of newest, and some have fewer."
+        )
     needed = census.asked + lacking(spec, census, n)
     asker = "min_size asks for" if needed == spec.limit.min_size else f"a batch of {n:,} needs"
     text = f"The reader waits for rows: {census.asked:,} of the {needed:,} samples that {asker}."

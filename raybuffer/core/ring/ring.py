@@ -5,20 +5,20 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from raybuffer.core.errors import ConfigError, SchemaError
+from raybuffer.core.errors import ConfigError, Missing, SchemaError
 from raybuffer.core.memory.regions import Memory
 from raybuffer.core.memory.storage import FLOOR_ID, FLOOR_POSITION, Storage
 from raybuffer.core.memory.table import State, Table, last_of_each, predecessors
 from raybuffer.core.native import generator
 from raybuffer.core.ring.budget import bookkeeping_bytes, check_max_bytes, is_gated, slots_for
 from raybuffer.core.ring.chains import Chains
-from raybuffer.core.ring.eligibility import ELIGIBLE, EXPIRED, GONE, Eligibility
+from raybuffer.core.ring.eligibility import ELIGIBLE, EXPIRED, GONE, HELD, Eligibility
 from raybuffer.core.ring.gate import Gate
 from raybuffer.core.ring.ids import first_id
 from raybuffer.core.ring.limit import Census
 from raybuffer.core.ring.streams import OpenStreams
 from raybuffer.core.rows.chunk import CUT, Chunk, aligned, distinct_blobs
-from raybuffer.core.rows.layout import Layout, layout_of
+from raybuffer.core.rows.layout import Layout, layout_of, references_of
 from raybuffer.core.spec import Spec, View, device_of, share
 from raybuffer.core.views.folding import folded
 from raybuffer.core.views.selection import Selection
@@ -146,7 +146,7 @@ class Ring(ABC):
             return kept
         budget = share(self.spec.max_bytes, self.shard, self.shards)
         costs = np.full(len(chunk), self._row_bytes)  # newest first
-        check_max_bytes(self.spec, self.shards, chunk)
+        check_max_bytes(self.spec, self.shards, chunk.layout, chunk.rows.refs)
         if chunk.layout.outside:
             blobs = distinct_blobs(np.ascontiguousarray(chunk.rows.refs[::-1]))
             np.add.at(costs, blobs.first // chunk.layout.references, aligned(blobs.sizes))
@@ -237,9 +237,12 @@ class Ring(ABC):
         state, layout = self.state, self.layout
         if layout is None or not chunk.layout.fields.items() <= layout.fields.items():
             raise SchemaError("The buffer's fields were reset under this update.")
-        check_max_bytes(self.spec, self.shards, chunk, layout)
         found = self.locate(chunk.ids)
         slots, chosen = last_of_each(found)
+        if self.spec.max_bytes is not None:
+            refs = self.table.storage.refs[slots]
+            refs[:, references_of(chunk.layout, layout)] = chunk.rows.refs[chosen]
+            check_max_bytes(self.spec, self.shards, layout, refs)
         if len(slots):
             assert self.gate is not None
             self.table.revise(slots, chunk, chosen, is_shared)
@@ -306,10 +309,16 @@ class Ring(ABC):
         return selection if is_left_to_reader else folded(view, storage, selection)
 
     def count_lost(self, ids: Array) -> int:
-        """How many of these rows are gone, or start a sample that has expired."""
+        """How many of these samples are gone or have expired. One that is unfilled is refused."""
         is_lost = (slots := self.locate(ids)) < 0
         if self.gate and self.eligibility:
-            is_lost |= self.eligibility.status[slots] == EXPIRED
+            status = self.eligibility.status[slots]
+            if len(waiting := ids[~is_lost & (status == HELD)]):
+                raise Missing(
+                    f"The sample of id {waiting[0]} has a row with an unfilled field. To read its "
+                    f"other fields, use get(ids, fields=...)."
+                )
+            is_lost |= status == EXPIRED
         return int(np.count_nonzero(is_lost))
 
     def locate(self, ids: Array, drawable: bool = False) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 
 from raybuffer.core.checks import shown
 from raybuffer.core.errors import SchemaError
-from raybuffer.core.field import MAX_FIELD_BYTES, Key, holds_nothing, label
+from raybuffer.core.field import MAX_FIELD_BYTES, Key, holds_nothing, label, under
 from raybuffer.core.rows.converting import (
     cast,
     field_array,
@@ -54,7 +54,10 @@ def _collect(layout: Layout, group: Any, prefix: Key, found: dict[Key, Any]) -> 
         elif key in layout.groups:
             _collect(layout, parts_of(key, value), key, found)
         else:
-            raise refusal((*prefix, str(name)), f"the buffer holds only {layout.names}")
+            key = (*prefix, str(name))
+            if "/" in key[-1] and under(label(key), layout.fields):
+                raise refusal(key, 'it is nested, so write it as {"outer": {"inner": values}}')
+            raise refusal(key, f"the buffer holds only {layout.names}")
 
 
 def plain_values(layout: Layout, rows: Any) -> list[np.ndarray] | None:

@@ -256,6 +256,16 @@ def narrowed(layout: Layout, names: tuple[Name, ...] | None) -> Layout:
     return layout_of(nest(layout.fields | {c.key: Field((0,), c.dtype) for c in unwanted}))
 
 
+@lru_cache(maxsize=64)
+def references_of(part: Layout, whole: Layout) -> np.ndarray:
+    """For a layout of some of another's fields, where each of its references is in that."""
+    places = np.empty(part.references, np.int64)
+    for column in part.outside:
+        own = whole.by_key[column.key].references
+        places[column.references] = range(own.start, own.stop)
+    return places
+
+
 def _pair_next_fields(fields: dict[Key, Field]) -> dict[Key, Key]:
     follows: dict[Key, Key] = {}
     for key, field in fields.items():

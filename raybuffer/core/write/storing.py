@@ -75,7 +75,7 @@ class Storing(ABC):
         if self._layout is None:
             raise SchemaError("The buffer has no fields yet, so there is none to update.")
         chunk = revision(self._layout, ids, values, self._encode)
-        check_max_bytes(self._spec, self._shards, chunk, self._layout)
+        check_max_bytes(self._spec, self._shards, self._layout, chunk.rows.refs)
         return chunk
 
     def _declare(self, schema: Schema) -> None:
@@ -180,7 +180,7 @@ class Storing(ABC):
 
     def _check_max_bytes(self, chunk: Chunk) -> None:
         try:
-            check_max_bytes(self._spec, self._shards, chunk)
+            check_max_bytes(self._spec, self._shards, chunk.layout, chunk.rows.refs)
         except SchemaError:
             self._count_refusal()
             raise

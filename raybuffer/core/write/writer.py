@@ -71,7 +71,7 @@ class Writer:
     """Collects steps and stores them in chunks. Each of its streams is one environment.
 
     A writer made without `streams=` also takes `stream=key`, a string or an integer, for streams
-    that come and go. The names are its own, and one whose episode has ended costs nothing.
+    that come and go. The names are its own, and it forgets one whose trajectory has ended.
     """
 
     _sink: Sink
