@@ -139,6 +139,11 @@ class History(Comparison):
         self.buffer.clear()
         self.model.clear()
 
+    def recover(self, _):
+        """Rebuilds the bookkeeping from the rows, as a shard does after a crash."""
+        if not self.make.is_handle:
+            self.buffer.raw._settled().recover()
+
     def reload(self, n):
         """Saves with trajectories open. They end there, as their writers do not come back."""
         may_shrink = self.spec.capacity > 12 * self.make.shards and not self.model.is_queue
@@ -225,7 +230,8 @@ class History(Comparison):
 def events_for(spec):
     """Those that mean something under these arguments of a Spec, as often as each should come."""
     events = [*WRITES * 3, "cut", "cut_wide", "cut_stream", "replace_writers", "clear", "reload"]
-    events += ["describe", *(["dequeue"] * 4 if spec["sampler"] == rb.Queue() else ["mix"])]
+    events += ["describe", "recover"]
+    events += ["dequeue"] * 4 if spec["sampler"] == rb.Queue() else ["mix"]
     events += ["update_priorities"] * 4 * isinstance(spec["sampler"], rb.Prioritized)
     events += ["update", "fill"] * 3 * any(field.mutable for field in spec["schema"].values())
     return events + ["set_version"] * 3 * (spec["limit"].max_lag is not None)

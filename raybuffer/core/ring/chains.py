@@ -125,15 +125,16 @@ def _append(
     for row in range(len(flags)):
         slot = (head + row) % len(rows)
         rows[slot, _NEXT] = rows[slot, _CHAIN] = -1
+        before = previous[row] % len(rows)
+        index = rows[before, _CHAIN] if previous[row] >= 0 else -1
+        follows = index >= 0 and chains[index, _WAITING] != _CLOSED
+        if follows:  # even a row that was taken, so that a copy knows of the gap
+            rows[before, _NEXT] = slot
         if len(taken) and taken[row]:
             status[slot] = GONE
             counts[GONE_ROWS] += 1
             continue
-        before = previous[row] % len(rows)
-        index = rows[before, _CHAIN] if previous[row] >= 0 else -1
-        if index >= 0 and chains[index, _WAITING] != _CLOSED:
-            rows[before, _NEXT] = slot
-        else:
+        if not follows:
             index = counts[_FREE]
             if index >= 0:
                 counts[_FREE] = chains[index, _PENDING]
