@@ -200,6 +200,12 @@ class Model:
         starts = row.onward if self._must_keep_order else [row]
         return any(self.is_stale(self._rows_of(each, view), self.version) for each in starts)
 
+    def is_waiting(self, row):
+        """Whether it starts a sample of the spec's view that lacks only an update."""
+        view = self.spec.view
+        is_settled = self._is_drawable(row, view) or self.has_expired(row)
+        return bool(self._rows_of(row, view)) and not is_settled
+
     def is_stale(self, rows, version):
         lag = self.spec.limit.max_lag
         return lag is not None and any(row.values["version"] < version - lag for row in rows)

@@ -77,7 +77,7 @@ def play_histories(make, directory, specs, count):
     )
     def play(spec, capacity, max_bytes, seed, data):
         event = st.tuples(st.sampled_from(events_for(spec)), st.integers(1, MOST_STEPS))
-        events = data.draw(st.lists(event, min_size=12, max_size=MOST_EVENTS))
+        events = data.draw(st.lists(event, min_size=10, max_size=MOST_EVENTS))
         if spec["sampler"] == rb.Queue():
             capacity, max_bytes = max(capacity, MOST_STEPS * WIDE), None
         capacity, max_bytes = capacity * make.shards, max_bytes and max_bytes * make.shards

@@ -157,8 +157,8 @@ def any_row_may_begin_an_episode(eligibility, view, stored, takes_rows):
     return eligibility(view, Marked(), takes_rows)
 
 
-@_instead_of(Trajectories, "row_at")
-def a_goal_comes_from_the_next_slot(row_at, trajectories, starts, *rest, **options):
+@_instead_of(Trajectories, "draw_others")
+def a_goal_comes_from_the_next_slot(draw_others, trajectories, starts, *rest):
     """As if no two streams were interleaved."""
-    found = row_at(trajectories, starts, *rest, **options)
-    return np.where(found == starts, found, (starts + 1) % len(trajectories.status))
+    found, chosen = draw_others(trajectories, starts, *rest)
+    return np.where(found == starts, found, (starts + 1) % len(trajectories.status)), chosen

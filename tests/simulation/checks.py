@@ -165,7 +165,9 @@ class Audit:
         if not expected:
             return
         self._check_values(model.rows)
-        refs = list(self.handle.epochs(len(ids), ids=ids))
+        # An epoch refuses the id of a sample that waits for an update, and skips any other.
+        ids = [self.landed[row.serial].id for row in model.rows if not model.is_waiting(row)]
+        refs = list(self.handle.epochs(len(expected), ids=ids))
         seen = [each for ref in refs for each in samples_in(self.cluster.get(ref))]
         self._check_samples(self._asked_now(seen, model), model)
         samples, served = model.samples().keys(), {each.serial for each in seen}

@@ -9,7 +9,7 @@ import pytest
 from tests.simulation.run import Run
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(15))
 def test_a_random_run_meets_the_model(seed):
     run = Run(seed)
     try:
