@@ -45,7 +45,7 @@ class Assembler:
         fixed = [c for c in self._columns if not c.axes and c not in computed]
         self._varying = [column for column in self._columns if column.axes]
         self._unvarying = [column for column in self._columns if not column.axes]
-        self._is_plain = len(fixed) == len(self._columns)
+        self._order: dict[Key, Any] = dict.fromkeys(column.key for column in self._columns)
 
         self._allocation = Allocation(fixed, self._shape)
         self._copier = Copier(fixed, self._lasts, self._allocation)
@@ -78,7 +78,7 @@ class Assembler:
             batch = Batch(fields, self._shape, ids, probabilities, beta)
         else:
             batch = Batch(fields, self._shape, ids, probabilities, beta, device)
-        if not self._is_plain:
+        if self._varying:
             self._add_varying(batch, parts, gathering)
         for name in parts[0].selection.labels:
             values = self._scatter(parts, [part.selection.labels[name] for part in parts])
@@ -98,6 +98,7 @@ class Assembler:
         for key in self._bfloats:
             fields[key] = fields[key].view(torch.bfloat16)
         if self._folded:
+            fields = self._order | fields
             each = [folded(self._view, part.source, part.selection).folded for part in parts]
             for index, key, convert in self._folded:
                 fields[key] = convert(self._scatter(parts, [own[index] for own in each]))
@@ -120,7 +121,7 @@ class Assembler:
             if self._view.shape:
                 values = [values[i : i + steps] for i in range(0, len(values), steps)]
             fields[column.key] = values
-        batch._fields = {column.key: fields[column.key] for column in self._columns}
+        batch._fields = self._order | fields
 
     def _values(self, parts: Sequence[Part], column: Column) -> list[Any]:
         """A varying field of every step, in the batch's order. One to pad is not copied yet."""
@@ -147,9 +148,9 @@ class Assembler:
         return self._scatter(parts, [getattr(part.selection, name) for part in parts])
 
     def _scatter(self, parts: Sequence[Part], values: list[Any]) -> np.ndarray:
+        if parts[0].places is None and type(values[0]) is np.ndarray:
+            return values[0].copy()
         first = np.asarray(values[0])
-        if parts[0].places is None and first.ndim:
-            return first.copy()
         joined = np.empty((self._n, *first.shape[1:]), first.dtype)
         for part, value in zip(parts, values, strict=True):
             joined[slice(None) if part.places is None else part.places] = value

@@ -49,6 +49,30 @@ def gather_inline(
 
 
 @kernel
+def gather_either(
+    records: np.ndarray,
+    rows: np.ndarray,
+    others: np.ndarray,
+    where: np.ndarray,
+    fields: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Copies from each sample's one row, or from its other row where that is asked for.
+
+    A field is (start in the row's record, start in the other's, size, start in `out`).
+    """
+    table, target, width = address(records), address(out), records.shape[1]
+    for sample in range(len(rows)):
+        row, side = (others[sample, 0], 1) if where[sample] else (rows[sample, 0], 0)
+        prefetch(table + row * width + fields[0, side])
+    for sample in range(len(rows)):
+        row, side = (others[sample, 0], 1) if where[sample] else (rows[sample, 0], 0)
+        for field in range(len(fields)):
+            size, source = fields[field, 2], table + row * width + fields[field, side]
+            memcpy(target + fields[field, 3] + sample * size, source, size)
+
+
+@kernel
 def gather_parts(
     refs: np.ndarray,
     blobs: np.ndarray,

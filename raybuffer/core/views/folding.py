@@ -7,8 +7,8 @@ import numpy as np
 
 from raybuffer.core.field import is_float
 from raybuffer.core.memory.regions import lay_out
-from raybuffer.core.rows.copying import IN_ORDER, gather_inline
-from raybuffer.core.rows.layout import Column, gather_table
+from raybuffer.core.rows.copying import gather_either
+from raybuffer.core.rows.layout import Column
 from raybuffer.core.views.selection import Selection
 from raybuffer.core.views.view import Array, Pairs, View
 
@@ -30,27 +30,24 @@ class _HostFolder(NamedTuple):
         return (np.moveaxis(values, 1, -1) @ weights).astype(dtype)
 
     def replaced(self, pairs: Pairs, rows: Array, others: Array, where: Array) -> list[Array]:
-        source, places = self.source, where.nonzero()[0].astype(np.int32)
-        others = others.take(places, axis=0)
+        source = self.source
         if source.device is None and (plan := _inline_plan(pairs, len(rows))):
-            # All the fields of a row in one pass: calls cost more than these few bytes do.
-            olds, news, nbytes, arrays = plan
+            table, nbytes, arrays = plan  # all in one call, which costs more than their bytes do
             out = np.empty(nbytes, np.uint8)
-            gather_inline(source.records, rows, IN_ORDER, olds, out)
-            gather_inline(source.records, others, places, news, out)
+            gather_either(source.records, rows, others, where, table, out)
             return [np.ndarray(shape, dtype, out, at) for shape, dtype, at in arrays]
         columns = [source.column(old, rows[:, 0]) for old, _ in pairs]
         for values, (_, new) in zip(columns, pairs, strict=True):
-            values[places] = source.column(new, others[:, 0])
+            values[where] = source.column(new, others[where, 0])
         return columns
 
 
 @lru_cache(maxsize=256)
-def _inline_plan(pairs: Pairs, n: int) -> tuple[Array, Array, int, list[Any]] | None:
-    """The two tables of `gather_inline`, the size of its output, and the arrays in that."""
+def _inline_plan(pairs: Pairs, n: int) -> tuple[Array, int, list[Any]] | None:
+    """The table of `gather_either`, the size of its output, and the arrays in that."""
     if not all(column.is_inline for pair in pairs for column in pair):
         return None
     places, nbytes = lay_out((str(i), (n, *c.shape), c.dtype) for i, (c, _) in enumerate(pairs))
-    starts = [start for _, _, start in places.values()]
-    olds, news = (gather_table(list(side), starts) for side in zip(*pairs, strict=True))
-    return olds, news, nbytes, list(places.values())
+    placed = zip(pairs, places.values(), strict=True)
+    table = [(old.start, new.start, old.nbytes, start) for (old, new), (_, _, start) in placed]
+    return np.array(table, np.int64), nbytes, list(places.values())

@@ -2,7 +2,8 @@
 
 - hindsight: 256 relabelled rows and their new rewards, in turns with SB3's `HerReplayBuffer`. Both
   hold 100,000 rows. SB3's time grows with that number, and its default is ten times as many.
-- update: 16 x 64 latents of 4 KB, acknowledged, in turns with `array[index] = values`.
+- update: 16 x 64 latents of 4 KB, in turns with `array[index] = values`. A window of them ends
+  acknowledged. In update-awaited, each is acknowledged before the next is made.
 - mix: half of each batch from each of two buffers, in turns with one buffer of all the rows.
 - episodes-growth, hindsight-growth: writing an episode and reading a batch, with five million rows
   held in turns with half a million.
@@ -11,6 +12,7 @@
 
 import dataclasses
 import itertools
+from collections import deque
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
@@ -60,7 +62,7 @@ def hindsight(job, hold, stack):
     }
 
 
-def update(job, hold, stack):
+def update(awaits_each, job, hold, stack):
     workload = LATENTS.holding(LATENTS.held * job.scale)
     schema = local.spec_of(workload).schema
     schema = {**schema, "latent": dataclasses.replace(schema["latent"], mutable=True)}
@@ -71,16 +73,25 @@ def update(job, hold, stack):
     ids, places = itertools.cycle(drawn), itertools.cycle([each.numpy() - first for each in drawn])
     values = np.full((*workload.batch_shape, 1024), 2, np.float32)
 
-    def ours():
-        return resolve(replay.update(next(ids), {"latent": values}))
+    latest = deque(maxlen=1)
+
+    def send():
+        latest.append(replay.update(next(ids), {"latent": values}))
+
+    def acknowledged():
+        return resolve(latest[0])  # and so is every earlier one
+
+    def awaited():
+        send()
+        return acknowledged()
 
     def theirs():
         array[next(places)] = values
 
-    if not ours() or (resolve(replay.get(drawn[0][0]))["latent"] != 2).any():
+    if not awaited() or (resolve(replay.get(drawn[0][0]))["latent"] != 2).any():
         raise RuntimeError("The update did not reach the rows.")
-    sides = {"raybuffer": ours, "numpy": theirs}
-    return {name: job.side(Operation(name, run)) for name, run in sides.items()}
+    ours = Operation("raybuffer", awaited if awaits_each else send, acknowledged)
+    return {"raybuffer": job.side(ours), "numpy": job.side(Operation("numpy", theirs))}
 
 
 def mix(name, job, hold, stack):
@@ -161,7 +172,8 @@ def _streamed(read, replay, workload):
 
 CASES = {
     "hindsight": hindsight,
-    "update": update,
+    "update": partial(update, False),
+    "update-awaited": partial(update, True),
     **{f"mix-{name}": partial(mix, name) for name in ("control", "prioritized", "atari")},
     "episodes-growth": partial(growth, partial(_writing_and_reading, rb.Episodes(), 16)),
     "hindsight-growth": partial(growth, partial(_writing_and_reading, HINDSIGHT, 256)),
