@@ -87,7 +87,8 @@ def test_the_algorithms_group_measures_each_of_its_targets(bench, job, pooled, m
     job.arguments.update(only="")
     group.measure(job)
     targets = {each.ours for each in bench("targets").TARGETS if "algorithms/" in each.ours}
-    assert {name for name in recorded(job) if ":" in name} == targets
+    awaited = {name.replace("/update/", "/update-awaited/") for name in targets}
+    assert {name for name in recorded(job) if ":" in name} == targets | awaited
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

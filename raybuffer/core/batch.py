@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Value = TypeVar("Value")
 
 _CPU = torch.device("cpu")
-_MADE_ON_USE = ("ids", "row_ids", "probabilities", "weights")
+_NO_COMPANIONS = ("_ids", "ids", "row_ids", "_probabilities", "probabilities", "weights")
 
 
 class _lazy(Generic[Value]):
@@ -49,9 +49,9 @@ class Batch:
     relabelled: torch.Tensor | None = None
     sources: torch.Tensor | None = None
     evicted = 0
-    _row_ids: torch.Tensor | None = None
-    _steps: torch.Tensor | None = None  # under NStep, how many steps each sample sums
-    _slots: torch.Tensor | None = None
+    _row_ids: np.ndarray | None = None
+    _steps: np.ndarray | None = None  # under NStep, how many steps each sample sums
+    _slots: np.ndarray | None = None
 
     def __init__(
         self,
@@ -82,7 +82,7 @@ class Batch:
     @_lazy
     def row_ids(self) -> torch.Tensor | None:
         """For samples of several rows, the id of each row, and -1 in padding."""
-        return None if self._row_ids is None else moved(self._row_ids, self._device)
+        return None if self._row_ids is None else self._placed(self._row_ids)
 
     @_lazy
     def probabilities(self) -> torch.Tensor:
@@ -139,10 +139,13 @@ class Batch:
         """The fields as plain nested dicts."""
         return nest(self._fields)
 
-    def _companions(self) -> dict[str, torch.Tensor]:
-        """What it has for each sample beside its fields. Private ones are always on the host."""
-        found = {name: each for name, each in vars(self).items() if isinstance(each, torch.Tensor)}
-        return {name: each for name, each in found.items() if name not in _MADE_ON_USE}
+    def _companions(self) -> dict[str, Any]:
+        """What it has for each sample beside its fields: tensors, or if private, arrays."""
+        return {
+            name: each
+            for name, each in vars(self).items()
+            if isinstance(each, torch.Tensor | np.ndarray) and name not in _NO_COMPANIONS
+        }
 
     def _mapped(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
         def apply(value: Any) -> Any:
@@ -154,7 +157,7 @@ class Batch:
         batch._fields = {key: apply(value) for key, value in self._fields.items()}
         batch.lengths = {name: function(value) for name, value in self.lengths.items()}
         for name, value in vars(self).items():
-            if isinstance(value, torch.Tensor) and name[0] != "_":
+            if isinstance(value, torch.Tensor):
                 setattr(batch, name, function(value))
         return batch
 

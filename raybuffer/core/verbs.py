@@ -57,6 +57,7 @@ class Verbs(Storing):
         if self._layout is None:  # so this object has stored nothing
             return self._at_once(None)
         self._midway.discard(keys.item())
+        self._latest_stores.pop(keys.item(), None)
         return self._write(only_cuts(self._layout, keys), None, want_ids=False)
 
     def sample(

@@ -231,7 +231,7 @@ def _has_shapes(step: Any, shapes: Any) -> bool:
 
 def _with_slots(batch: Batch) -> TensorDict:
     assert batch._slots is not None
-    return as_tensordict(batch, batch._placed(batch._slots.numpy()))
+    return as_tensordict(batch, batch._placed(batch._slots))
 
 
 def _with_ids(batch: Batch) -> TensorDict:

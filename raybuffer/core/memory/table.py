@@ -90,7 +90,7 @@ class Table:
         offset = self.id_offset()
         if offset is None:
             return np.where(slots < 0, -1, self.ids[slots])
-        ids = np.empty(len(slots), np.int64)  # worked out, which spares a cache miss for each
+        ids = np.empty(slots.shape, np.int64)  # worked out, which spares a cache miss for each
         _count_ids(slots, self.state.tail, self.slots, offset, ids)
         return ids
 
@@ -286,8 +286,10 @@ def predecessors(lanes: Array, flags: Array, last: Array, head: int, tail: int) 
 @kernel
 def _count_ids(slots: Array, tail: int, size: int, offset: int, ids: Array) -> None:
     first = tail % size
-    for index, slot in enumerate(slots):
-        ids[index] = -1 if slot < 0 else tail + offset + slot - first + (slot < first) * size
+    slots, ids, base = slots.ravel(), ids.ravel(), tail + offset - first
+    for index in range(len(slots)):
+        slot = slots[index]
+        ids[index] = -1 if slot < 0 else base + slot + (size if slot < first else 0)
 
 
 @kernel

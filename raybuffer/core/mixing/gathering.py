@@ -79,7 +79,7 @@ class Gatherer:
         fields = {key: torch.from_numpy(array) for key, array in arrays.items()}
         batch = Batch(fields, shape, ids, chances, 0.0)
         for name, label in labels.items():
-            setattr(batch, name, torch.from_numpy(label))
+            setattr(batch, name, label if name[0] == "_" else torch.from_numpy(label))
         return batch
 
 

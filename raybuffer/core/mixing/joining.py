@@ -71,12 +71,15 @@ class _Joining:
             )
         return self._tensor(values)
 
-    def _companion(self, name: str, companions: list[dict[str, torch.Tensor]]) -> torch.Tensor:
-        values = [
-            each[name] if name in each else torch.from_numpy(np.full(b._shape, WHERE_ABSENT[name]))
-            for b, each in zip(self._batches, companions, strict=True)
+    def _companion(self, name: str, companions: list[dict[str, Any]]) -> Any:
+        values: list[Any] = [
+            each[name] if name in each else np.full(batch._shape, WHERE_ABSENT[name])
+            for batch, each in zip(self._batches, companions, strict=True)
         ]
-        return self._tensor(values, -1 if name == "_row_ids" else 0, stays_on_host=name[0] == "_")
+        values = [torch.from_numpy(each) if type(each) is np.ndarray else each for each in values]
+        if name[0] != "_":
+            return self._tensor(values)
+        return self._tensor(values, padding=-1, stays_on_host=True).numpy()
 
     def _tensor(
         self, values: list[torch.Tensor], padding: int = 0, stays_on_host: bool = False

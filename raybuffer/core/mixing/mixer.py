@@ -72,8 +72,7 @@ class Mixer:
 
     def cut(self, whole: Batch, count: int) -> list[Batch]:
         """The batches in what `copy` gave, with their sources and weights."""
-        row_ids = None if whole._row_ids is None else whole._row_ids.numpy()
-        self._owners.note(whole._ids, row_ids, self._owner_at)
+        self._owners.note(whole._ids, whole._row_ids, self._owner_at)
         sources = self._sources.copy() if count == 1 else np.tile(self._sources, count)
         whole.sources = whole._placed(sources)
         batches = [whole] if count == 1 else sliced(whole, count)

@@ -68,7 +68,7 @@ class Assembler:
         device = parts[0].source.device
         gathering = None if device is None else Gathering(parts, self._view, self._shape)
         fields = self._from_host(parts) if gathering is None else gathering.fixed(self._unvarying)
-        if len(parts) == 1 and parts[0].places is None:
+        if is_whole := len(parts) == 1 and parts[0].places is None:
             ids, probabilities = parts[0].selection.ids.copy(), parts[0].selection.probabilities
         else:
             ids, probabilities = self._joined(parts, "ids"), parts[0].selection.probabilities
@@ -80,9 +80,12 @@ class Assembler:
             batch = Batch(fields, self._shape, ids, probabilities, beta, device)
         if self._varying:
             self._add_varying(batch, parts, gathering)
-        for name in parts[0].selection.labels:
-            values = self._scatter(parts, [part.selection.labels[name] for part in parts])
-            setattr(batch, name, _from_numpy(values) if name[0] == "_" else batch._placed(values))
+        for name, values in parts[0].selection.labels.items():
+            if is_whole:
+                values = values.copy()
+            else:
+                values = self._scatter(parts, [part.selection.labels[name] for part in parts])
+            setattr(batch, name, values if name[0] == "_" else batch._placed(values))
         return batch
 
     def _from_host(self, parts: Sequence[Part]) -> dict[Key, Any]:

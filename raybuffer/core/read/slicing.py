@@ -1,5 +1,7 @@
 """Cutting one large batch into equal ones, which share no byte."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -31,6 +33,7 @@ def sliced(whole: Batch, count: int) -> list[Batch]:
         for fields, ids, own in zip(columns, pieces(whole._ids), each_chances, strict=True)
     ]
     for name, companion in whole._companions().items():
-        for batch, piece in zip(batches, tensors(companion), strict=True):
+        cut: Any = pieces if name[0] == "_" else tensors
+        for batch, piece in zip(batches, cut(companion), strict=True):
             setattr(batch, name, piece)
     return batches

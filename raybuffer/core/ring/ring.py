@@ -103,11 +103,9 @@ class Ring(ABC):
     def census(self, view: View | None = None, newest: int | None = None) -> Census:
         state, gate, drawable = self.state, self.gate, self.drawable()
         asked = drawable if view is self.spec.view else self.drawable(view)
-        counts = self.size, self.capacity, drawable, asked, self.mass
-        kept_back = (gate.held, gate.expired) if gate else (0, 0)
-        census = Census(
-            *counts, state.made, state.drawn, self.rng.item(), 0, *kept_back, self.wanted
-        )
+        held, stale = (gate.held, gate.expired) if gate else (0, 0)
+        counts = self.size, self.capacity, drawable, asked, self.mass, state.made, state.drawn
+        census = Census._make((*counts, self.rng.item(), 0, held, stale, self.wanted))
         return census if newest is None else self._of_newest(census, view or self.spec.view, newest)
 
     def _of_newest(self, census: Census, view: View, newest: int) -> Census:
@@ -298,12 +296,14 @@ class Ring(ABC):
         table, eligibility = self.table, self.eligibility
         if not view.needs_neighbours:
             return Selection(table.ids_of(starts), starts[:, None], chances)
-        storage, rows = table.storage, view.rows_of(eligibility, starts)
-        selection = Selection(table.ids_of(starts), rows, chances)
-        selection = view.arrange(storage, eligibility, selection, rng)
+        rows = view.rows_of(eligibility, starts)
         if view.shape:
-            labels = {"_row_ids": table.ids_of(rows.ravel()).reshape(rows.shape)}
-            return selection.labelled(**labels | ({"mask": rows >= 0} if view.is_padded else {}))
+            labels = {"_row_ids": (row_ids := table.ids_of(rows))}
+            if view.is_padded:
+                labels["mask"] = rows >= 0
+            return Selection(row_ids[:, 0], rows, chances, None, None, (), labels)
+        storage, selection = table.storage, Selection(table.ids_of(starts), rows, chances)
+        selection = view.arrange(storage, eligibility, selection, rng)
         # A device folds where the rows are, and mutable values must be read with the rest.
         is_left_to_reader = storage.device is not None or storage.layout.mutable
         return selection if is_left_to_reader else folded(view, storage, selection)

@@ -17,7 +17,7 @@ class Selection(NamedTuple):
     lasts: np.ndarray | None = None  # int32[samples, 1]: the row that some fields are read from
     others: np.ndarray | None = None  # int32[samples, k]: the rows that `folded` still needs
     folded: tuple[np.ndarray, ...] = ()  # the fields that the view works out from several rows
-    # Attributes of the batch, such as "mask". Those that begin with "_" stay on the host.
+    # Attributes of the batch, such as "mask". Those that begin with "_" stay arrays.
     labels: dict[str, np.ndarray] = _NO_LABELS
 
     @property

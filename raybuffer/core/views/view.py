@@ -96,12 +96,12 @@ class View:
 
     def rows_of(self, eligibility: Any, starts: Array) -> Array:
         """The slots of the rows that these samples span, with -1 past a sample's end."""
-        return starts[:, None] if self.span == 1 else eligibility.rows_of(starts, self.span)
+        return starts[:, None] if (span := self.span) == 1 else eligibility.rows_of(starts, span)
 
     def arrange(
         self, stored: Stored, eligibility: Any, selection: Selection, rng: Array
     ) -> Selection:
-        """Says which of those rows a batch gets, which it folds, and how it is labelled."""
+        """For samples of one row: which other rows are folded into it, and how it is labelled."""
         return selection
 
     def folded_columns(self, layout: Layout) -> tuple[list[Column], list[Column]]:

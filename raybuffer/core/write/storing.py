@@ -33,6 +33,7 @@ Checked = TypeVar("Checked")
 Undo = Callable[[], None]
 
 _ONE_PIECE = np.zeros(1, np.int64)  # the stream of a store that names none; it is cut each time
+_AFTER_A_CUT = np.full(1, CUT, np.uint8)
 
 
 class Storing(ABC):
@@ -48,11 +49,13 @@ class Storing(ABC):
     ) -> Any:
         if (chunk := self._chunk(rows, priorities, stream)) is None:
             return self._at_once(np.empty(0, np.int64) if want_ids else None)
+        if stream is None:
+            mark_firsts(chunk.flags, chunk.lanes, _AFTER_A_CUT.copy())
+            return self._write(chunk, timeout, want_ids)
         before = 0 if (key := chunk.keys.item()) in self._midway else CUT
         mark_firsts(chunk.flags, chunk.lanes, after := np.array([before], np.uint8))
         self._note_last_flags(key, after.item())
-        if stream is not None:
-            self._latest_stores[key] = after
+        self._latest_stores[key] = after
         return self._write(chunk, timeout, want_ids, partial(self._take_back, key, before, after))
 
     def _take_back(self, key: int, before: int, after: np.ndarray) -> None:

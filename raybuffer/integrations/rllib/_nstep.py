@@ -72,7 +72,7 @@ def to_columns(
         taken = np.minimum(wanted, to_arrays(batch.mask).sum(axis=1))
         rows = _fold(rows, taken, gamma)
     elif isinstance(view, rb.NStep):
-        taken = to_arrays(batch._steps)
+        taken = batch._steps
     else:
         taken = np.ones(len(batch))
     return {

@@ -273,7 +273,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         # VecNormalize's clip is meant for one reward, so a sum of k gets the room of k.
         room: Any = 1
         if isinstance(view := self._view, rb.NStep):
-            room = np.cumsum(view.gamma ** np.arange(view.n))[to_array(batch._steps) - 1]
+            assert batch._steps is not None
+            room = np.cumsum(view.gamma ** np.arange(view.n))[batch._steps - 1]
         return torch.from_numpy(self._normalize_reward(rewards.numpy() / room, env) * room)
 
     def _placed(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,6 @@ from tensordict import TensorDict
 
 import raybuffer as rb
 from raybuffer.core.field import Key, under
-from raybuffer.core.tensors import moved
 from raybuffer.integrations.torchrl._flags import ABSENT, SCALAR, implied_flags, unsqueezed
 from raybuffer.integrations.torchrl._names import REWARD, entries_of
 from raybuffer.integrations.torchrl._writing import MASK, STEPS
@@ -31,7 +30,7 @@ def to_sample(batch: rb.Batch, spec: rb.Spec) -> tuple[TensorDict, dict[str, tor
 
     if batch._steps is not None:
         summed = [places[field] for name in spec.view.sums for field in under(name, places)]
-        entries |= _step_counts(moved(batch._steps, batch._device), summed, entries)
+        entries |= _step_counts(batch._placed(batch._steps), summed, entries)
     if batch.mask is not None:
         entries[MASK] = batch.mask
     info = {"index": batch.ids}
