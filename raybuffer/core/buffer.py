@@ -239,11 +239,13 @@ class Buffer(Verbs):
         self, n: int, view: View, newest: int | None, deliver: Callable[..., Any], *arguments: Any
     ) -> Any:
         """Gives `deliver(view, selection, *arguments)`. If that fails, nothing was taken."""
-        ring = self._settled()
-        census = ring.census(view, newest)
-        if not batches_allowed(self._spec, census, n, 1):
-            ring.wanted = census.drawable + lacking(self._spec, census, n)
-            raise NotReady(why_read_waits(self._spec, view, census, n))
+        ring, spec = self._settled(), self._spec
+        # A census is a tenth of a small read, and most reads plainly need none.
+        if spec.limit.samples_per_insert or ring.drawable(view) < max(n, spec.limit.min_size):
+            census = ring.census(view, newest)
+            if not batches_allowed(spec, census, n, 1):
+                ring.wanted = census.drawable + lacking(spec, census, n)
+                raise NotReady(why_read_waits(spec, view, census, n))
         ring.wanted = 0
         state = ring.state
         before = state.tail, state.takes

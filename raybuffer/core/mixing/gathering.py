@@ -16,7 +16,7 @@ from raybuffer.core.read.on_host import Allocation, Copier
 from raybuffer.core.read.parts import Part
 from raybuffer.core.rows.layout import Column, Layout
 from raybuffer.core.spec import View
-from raybuffer.core.views.folding import folded
+from raybuffer.core.views.folding import folded_values
 
 Array = np.ndarray
 Forms = Sequence[tuple[Layout, View]]  # each source's
@@ -66,7 +66,7 @@ class Gatherer:
                 _place(selection.ids, selection.probabilities, at, ids, chances)
                 copier.copy(source, selection, at, out)
                 if computed:
-                    values = folded(view, source, selection).folded
+                    values = folded_values(view, source, selection)
                     folds += [(arrays[key], at, values[index]) for index, key in computed]
                 for name, label in selection.labels.items():
                     if name not in labels:
@@ -74,8 +74,8 @@ class Gatherer:
                         labels[name] = np.full((shape[0], *label.shape[1:]), filler, label.dtype)
                     labels[name][at] = label
         self._allocation.interleave(out)
-        for array, at, folded_values in folds:
-            array[at] = folded_values
+        for array, at, each in folds:
+            array[at] = each
         fields = {key: torch.from_numpy(array) for key, array in arrays.items()}
         batch = Batch(fields, shape, ids, chances, 0.0)
         for name, label in labels.items():

@@ -18,7 +18,7 @@ from raybuffer.core.rows.copying import IN_ORDER
 from raybuffer.core.rows.layout import Column, Layout
 from raybuffer.core.spec import View
 from raybuffer.core.tensors import as_tensor
-from raybuffer.core.views.folding import folded
+from raybuffer.core.views.folding import folded_values
 
 _from_numpy = torch.from_numpy
 
@@ -102,9 +102,11 @@ class Assembler:
             fields[key] = fields[key].view(torch.bfloat16)
         if self._folded:
             fields = self._order | fields
-            each = [folded(self._view, part.source, part.selection).folded for part in parts]
+            each = [folded_values(self._view, part.source, part.selection) for part in parts]
             for index, key, convert in self._folded:
-                fields[key] = convert(self._scatter(parts, [own[index] for own in each]))
+                if parts[0].places is not None:
+                    each[0][index] = self._scatter(parts, [own[index] for own in each])
+                fields[key] = convert(each[0][index])
         return fields
 
     def _add_varying(
@@ -151,8 +153,6 @@ class Assembler:
         return self._scatter(parts, [getattr(part.selection, name) for part in parts])
 
     def _scatter(self, parts: Sequence[Part], values: list[Any]) -> np.ndarray:
-        if parts[0].places is None and type(values[0]) is np.ndarray:
-            return values[0].copy()
         first = np.asarray(values[0])
         joined = np.empty((self._n, *first.shape[1:]), first.dtype)
         for part, value in zip(parts, values, strict=True):

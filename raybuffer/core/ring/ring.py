@@ -20,7 +20,6 @@ from raybuffer.core.ring.streams import OpenStreams
 from raybuffer.core.rows.chunk import CUT, Chunk, aligned, distinct_blobs
 from raybuffer.core.rows.layout import Layout, layout_of, references_of
 from raybuffer.core.spec import Spec, View, device_of, share
-from raybuffer.core.views.folding import folded
 from raybuffer.core.views.selection import Selection
 
 Array = np.ndarray
@@ -302,11 +301,8 @@ class Ring(ABC):
             if view.is_padded:
                 labels["mask"] = rows >= 0
             return Selection(row_ids[:, 0], rows, chances, None, None, (), labels)
-        storage, selection = table.storage, Selection(table.ids_of(starts), rows, chances)
-        selection = view.arrange(storage, eligibility, selection, rng)
-        # A device folds where the rows are, and mutable values must be read with the rest.
-        is_left_to_reader = storage.device is not None or storage.layout.mutable
-        return selection if is_left_to_reader else folded(view, storage, selection)
+        selection = Selection(table.ids_of(starts), rows, chances)
+        return view.arrange(table.storage, eligibility, selection, rng)
 
     def count_lost(self, ids: Array) -> int:
         """How many of these samples are gone or have expired. One that is unfilled is refused."""

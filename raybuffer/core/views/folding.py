@@ -13,12 +13,19 @@ from raybuffer.core.views.selection import Selection
 from raybuffer.core.views.view import Array, Pairs, View
 
 
+def folded_values(view: View, source: Any, selection: Selection) -> list[Array]:
+    """The caller's own."""
+    if selection.others is None:
+        return [values.copy() for values in selection.folded]
+    return view.fold(_HostFolder(source), source.layout, selection)
+
+
 def folded(view: View, source: Any, selection: Selection) -> Selection:
-    """The selection with its `folded` values, if they are still to be worked out."""
+    """The selection with its `folded` values, so that it no longer needs its `others`."""
     if selection.others is None:
         return selection
-    values = view.fold(_HostFolder(source), source.layout, selection)
-    return Selection(*selection[:4], None, tuple(values), selection.labels)
+    values = tuple(folded_values(view, source, selection))
+    return Selection(*selection[:4], None, values, selection.labels)
 
 
 class _HostFolder(NamedTuple):

@@ -9,6 +9,7 @@ from raybuffer.core.read.requests import Fetch, fetch, fetched_view, with_slots
 from raybuffer.core.ring.ring import Ring
 from raybuffer.core.rows.converting import to_ids
 from raybuffer.core.spec import View, view_for_call
+from raybuffer.core.views.folding import folded
 from raybuffer.core.views.selection import Selection, concatenate
 from raybuffer.service.protocol import Draw, Drawn, Fields, Find, Found, Samples
 from raybuffer.service.shared_memory import token_of
@@ -41,6 +42,9 @@ def draw(ring: Ring, request: Draw, spare_rng: np.ndarray) -> Drawn:
     if request.mapped != token:
         selection = with_slots(ring, selection) if request.slots else selection
         return Drawn(census, copied(ring, view, selection, request.fields), token)
+    # A device folds where the rows are, and mutable values must be read with the rest of their row.
+    if storage.device is None and not storage.layout.mutable:
+        selection = folded(view, storage, selection)
     storage.settle()
     return Drawn(census, Samples.of(storage, selection, is_mapped=True), token, len(storage.blobs))
 
