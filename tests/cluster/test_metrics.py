@@ -21,6 +21,7 @@ NAME = 'replay "one" {a=b}'
 PREFIX = "ray_raybuffer_"
 SERIES = {PREFIX + name: name for name in GAUGES} | {f"{PREFIX}{n}_total": n for n in COUNTERS}
 STEADY = "size", "capacity", "bytes", "stored", "sampled", "stale_updates", "rejected_writes"
+STEADY += ("expired",)
 
 
 def fetch(node, token):
@@ -44,24 +45,25 @@ def scrape():
 def use_in_every_way(replay):
     with pytest.raises(rb.NotReady):
         ray.get(replay.sample(1, timeout=0.3))
-    evicted = ray.get(replay.store({"x": np.arange(3)}))
-    ray.get(replay.store({"x": np.arange(20)}))
+    evicted = ray.get(replay.store({"version": np.arange(3)}))
+    ray.get(replay.store({"version": np.arange(20)}))
     with pytest.raises(rb.NotReady):
-        ray.get(replay.store({"x": np.arange(1)}, timeout=0.3))
+        ray.get(replay.store({"version": np.arange(1)}, timeout=0.3))
     with pytest.raises(rb.SchemaError):
         replay.store({"y": np.arange(1)})
     replay.update_priorities(evicted, np.ones(3))
     ray.get(replay.sample(8))
+    replay.set_version(2)
 
 
 def test_every_metric_is_scraped_and_agrees_with_stats(job):
     @job
     def _():
-        limit = rb.Limit(samples_per_insert=1, slack=10)
+        limit = rb.Limit(samples_per_insert=1, slack=10, max_lag=0)
         with rb.serve(rb.Spec(20, sampler=rb.Prioritized(), limit=limit), name=NAME) as replay:
             use_in_every_way(replay)
             stats = ray.get(replay.stats())
-            assert (stats.size, stats.sampled, stats.stale_updates) == (20, 8, 3)
+            assert (stats.size, stats.sampled, stats.stale_updates, stats.expired) == (20, 8, 3, 2)
             above_zero = set()
 
             def has_caught_up():
