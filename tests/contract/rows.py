@@ -38,7 +38,7 @@ def write(writer, values, **arguments):
 def held(buffer, name="obs"):
     """One field of the stored rows, in the order of `ids()`."""
     ids = buffer.ids()
-    return buffer.get(ids, name)[name].tolist() if len(ids) else []
+    return buffer.get(ids, [name])[name].tolist() if len(ids) else []
 
 
 def first_batch(buffer, n, **arguments):
