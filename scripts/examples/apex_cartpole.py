@@ -24,7 +24,7 @@ EPSILONS = (0.4, 0.1, 0.02)  # one collector for each: some explore, and some ex
 BATCH = 128
 STEPS_PER_UPDATE = 4
 SLACK = 100 * BATCH  # either side may run this many samples ahead of the other
-LEARNING_RATE, TAU = 2e-3, 0.05
+GAMMA, LEARNING_RATE, TAU = 0.99, 5e-3, 0.2
 SYNC_EVERY = 100  # steps of a collector, or updates of the learner
 TEST_EVERY = 250
 
@@ -46,7 +46,7 @@ class Board:
 def greedy(weights, obs):
     """The Q-network in NumPy, which is quicker than torch for one observation."""
     w1, b1, w2, b2, w3, b3 = weights
-    return (np.maximum(np.maximum(obs @ w1.T + b1, 0) @ w2.T + b2, 0) @ w3.T + b3).argmax(-1)
+    return (np.tanh(np.tanh(obs @ w1.T + b1) @ w2.T + b2) @ w3.T + b3)[..., 1:].argmax(-1)
 
 
 @ray.remote(num_cpus=0)
@@ -64,11 +64,24 @@ class Collector:
                     obs, _ = env.reset()
 
 
+class Dueling(nn.Module):
+    """Learns a state's value apart from its actions' advantages, which are far smaller."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 3)
+        )
+
+    def forward(self, obs):
+        value, advantages = self.layers(obs).split([1, 2], -1)
+        # An output of 0 is the return of a pole that never falls, and -1 is no return at all.
+        return (1 + value + advantages - advantages.mean(-1, keepdim=True)) / (1 - GAMMA)
+
+
 class Learner:
     def __init__(self):
-        self.q = nn.Sequential(
-            nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2)
-        )
+        self.q = Dueling()
         self.target = copy.deepcopy(self.q).requires_grad_(False)
         self.adam = torch.optim.Adam(self.q.parameters(), LEARNING_RATE, fused=True)
 
@@ -106,7 +119,7 @@ def evaluate(weights, seed, episodes=100):
 def train(updates, target, seed):
     spec = rb.Spec(
         capacity=100_000,
-        view=rb.NStep(8, gamma=0.99),
+        view=rb.NStep(3, GAMMA),
         sampler=rb.Prioritized(alpha=0.6, beta=0.4),
         limit=rb.Limit(min_size=1000, samples_per_insert=BATCH / STEPS_PER_UPDATE, slack=SLACK),
         seed=seed,
