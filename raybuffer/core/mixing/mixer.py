@@ -57,8 +57,7 @@ class Mixer:
         """`count` batches as one, from each feed's parts."""
         steps = self._views[0].steps
         if None in self._views[0].shape:
-            every = (part.selection.rows for parts in drawn for part in parts)
-            steps = max(int((rows >= 0).any(axis=0).sum()) for rows in every)
+            steps = max(part.selection.longest for parts in drawn for part in parts)
         layouts = [parts[0].source.layout for parts in drawn]
         key = count, steps, *layouts
         gather, places = self._plans.get(key) or self._plan(count, steps, *layouts)

@@ -62,7 +62,7 @@ class Assembler:
 
     def __call__(self, parts: Sequence[Part], beta: float) -> Batch:
         if self._by_steps is not None:
-            steps = max(int((part.selection.rows >= 0).any(axis=0).sum()) for part in parts) or 1
+            steps = max(part.selection.longest for part in parts) or 1
             parts = [part._replace(selection=part.selection.resized(steps)) for part in parts]
             return self._by_steps(steps)(parts, beta)
         device = parts[0].source.device

@@ -25,6 +25,11 @@ class Selection(NamedTuple):
         """The id of the oldest row that each sample reads."""
         return self.labels.get("_oldest", self.ids)
 
+    @property
+    def longest(self) -> int:
+        """The steps of the longest sample, without its padding."""
+        return int((self.rows >= 0).any(axis=0).sum())
+
     def labelled(self, **labels: np.ndarray) -> "Selection":
         return Selection(*self[:-1], self.labels | labels)
 
