@@ -16,7 +16,7 @@ from raybuffer.core.field import Field
 from raybuffer.core.rows.inferring import schema_of
 from raybuffer.core.spec import Disk, Limit, NStep, Prioritized, Queue, Rows, Spec, Uniform, Window
 from raybuffer.core.stats import Stats
-from raybuffer.core.views import Episodes, Hindsight
+from raybuffer.core.views import Episodes, Group, Hindsight
 from raybuffer.service.options import Checkpoints, Placement
 
 if TYPE_CHECKING:
@@ -55,6 +55,7 @@ __all__ = [
     "Episodes",
     "Error",
     "Field",
+    "Group",
     "Handle",
     "Hindsight",
     "Limit",

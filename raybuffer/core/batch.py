@@ -42,6 +42,7 @@ class Batch:
     gives as lists. `discounts` is set under NStep, `mask` for padded samples, `relabelled` under
     Hindsight and `sources` in a mix; else they are None. `lengths` has the true sizes of each
     padded field. `evicted` counts the samples of an epoch's batch that were gone when it was read.
+    `consumer` names the consumer of a queue that has it on lease.
     """
 
     discounts: torch.Tensor | None = None
@@ -49,6 +50,7 @@ class Batch:
     relabelled: torch.Tensor | None = None
     sources: torch.Tensor | None = None
     evicted = 0
+    consumer: str | None = None
     _row_ids: np.ndarray | None = None
     _steps: np.ndarray | None = None  # under NStep, how many steps each sample sums
     _slots: np.ndarray | None = None

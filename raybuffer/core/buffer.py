@@ -2,7 +2,9 @@
 
 import dataclasses
 import os
+import secrets
 import tempfile
+import time
 import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -21,25 +23,21 @@ from raybuffer.core.read.batches import Batches
 from raybuffer.core.read.parts import Part
 from raybuffer.core.read.requests import Delivery, Fetch, fetch, fetched_view, with_slots
 from raybuffer.core.read.scanning import Scanned, scan
+from raybuffer.core.ring.budget import check_write_bytes
+from raybuffer.core.ring.census import Census
 from raybuffer.core.ring.direct import allows_direct, store_directly
 from raybuffer.core.ring.ids import leap_from
-from raybuffer.core.ring.limit import (
-    batches_allowed,
-    check_write_size,
-    lacking,
-    queue_takes,
-    rows_allowed,
-    why_read_waits,
-    why_write_waits,
-)
-from raybuffer.core.ring.opening import open_ring
+from raybuffer.core.ring.limit import batches_allowed, check_write_size, lacking, rows_allowed
+from raybuffer.core.ring.opening import consumed, open_ring
+from raybuffer.core.ring.reasons import why_read_waits, why_write_waits
 from raybuffer.core.ring.ring import Ring
 from raybuffer.core.rows.chunk import CUT, ENDED, Chunk
 from raybuffer.core.rows.encoding import encode
 from raybuffer.core.rows.gpu_encoding import Held, encode_on_gpu
 from raybuffer.core.rows.gpu_values import is_on_host, on_host
 from raybuffer.core.rows.layout import Layout
-from raybuffer.core.spec import Spec, View, device_of, with_layout
+from raybuffer.core.samplers.ledger import Holder
+from raybuffer.core.spec import Spec, View, device_of, is_timed, with_layout
 from raybuffer.core.stats import ShardStats, Stats
 from raybuffer.core.tensors import usable_device
 from raybuffer.core.verbs import Verbs
@@ -74,7 +72,13 @@ class Buffer(Verbs):
         state, shard = ring.state, ShardStats(ring.size, os.getpid(), None, 0)
         counts = ring.size, ring.capacity, state.stored, state.sampled, ring.nbytes
         more = state.stale_updates, (shard,), ring.drawable(), state.rejected_writes
-        return Stats(*counts, *more, expired=state.expired)
+        return Stats(
+            *counts,
+            *more,
+            expired=state.expired,
+            incomplete=ring.incomplete,
+            consumers=ring.consumer_stats(),
+        )
 
     def describe(self) -> "Description":
         from raybuffer.core.describing.description import described
@@ -124,16 +128,18 @@ class Buffer(Verbs):
     def _use(self, ring: Ring, midway: Iterable[int] = ()) -> None:
         self._ring, self._spec, self._layout = ring, ring.spec, ring.layout
         self._is_on_gpu = device_of(ring.spec.storage) not in (None, "cpu")
-        self._is_direct = allows_direct(ring)
+        self._is_direct, self._is_timed = allows_direct(ring), is_timed(ring.spec)
         self._version = None if ring.state.version == NO_VERSION else ring.state.version
         self._midway = set(midway)
 
     def _settled(self) -> Ring:
-        """The ring, once it holds every step that a writer has taken."""
+        """The ring, once it holds every step that a writer has taken, and is up to date."""
         while self._unsent:
             writer = next(iter(self._unsent))
             del self._unsent[writer]
             writer._send()
+        if self._is_timed and self._ring.due <= (now := time.monotonic()):
+            self._ring.keep_time(now)
         return self._ring
 
     def _current_spec(self) -> Spec:
@@ -155,7 +161,7 @@ class Buffer(Verbs):
     def _agree(self, layout: Layout) -> None:
         spec, old = with_layout(self._spec, layout), self._ring
         self._use(open_ring(spec, _memory_for(spec), state=old.state))
-        self._ring.wanted = old.wanted
+        self._ring.wanted, self._ring.wants = old.wanted, old.wants
 
     def _fit(self, rows: Any, leading: tuple[int, ...], check: Any) -> Any:
         try:
@@ -216,9 +222,9 @@ class Buffer(Verbs):
     def _apply(self, chunk: Chunk) -> int:
         if self._spec.sampler.takes_rows and len(chunk):
             check_write_size(self._spec, 1, len(chunk))
-            census = self._ring.census()
-            if not queue_takes(self._spec, census, census, len(chunk)):
-                raise NotReady(why_write_waits(self._spec, census))
+            check_write_bytes(self._spec, 1, chunk)
+            if not self._ring.takes(chunk, elsewhere=Census()):
+                raise NotReady(why_write_waits(self._spec, self._ring.census()))
         return self._ring.append(chunk)
 
     def _update(self, ids: np.ndarray, priorities: np.ndarray) -> None:
@@ -227,12 +233,17 @@ class Buffer(Verbs):
     def _revise(self, chunk: Chunk) -> int:
         return self._settled().update(chunk)
 
+    def _acknowledge(self, consumer: str, ids: np.ndarray, keep: np.ndarray) -> int:
+        return consumed(self._settled(), consumer).acknowledge(consumer, ids, keep)
+
     def _set_version(self, version: int) -> None:
         self._settled().set_version(version)
 
     def _draw(
         self, n: int, view: View, newest: int | None, timeout: float | None, delivery: Delivery
     ) -> Any:
+        if delivery.consumer is not None:
+            return self._leased(n, delivery.consumer, (0, 0), self._deliver, delivery)
         return self._drawn(n, view, newest, self._deliver, delivery)
 
     def _drawn(
@@ -257,6 +268,22 @@ class Buffer(Verbs):
         state.sampled += n
         state.drawn += n
         return result
+
+    def _leased(
+        self, n: int, consumer: str, holder: Holder, deliver: Callable[..., Any], *arguments: Any
+    ) -> Any:
+        """As `_drawn`, for a consumer."""
+        ring, spec = consumed(self._settled(), consumer), self._spec
+        if ring.ready(consumer) < (needed := max(n, spec.limit.min_size)):
+            ring.wants[consumer] = needed
+            census = ring.census().for_consumer(consumer)
+            raise NotReady(why_read_waits(spec, spec.view, census, n, consumer))
+        ring.wants[consumer], selection = 0, ring.lease(consumer, n, holder)
+        try:
+            return deliver(spec.view, selection, *arguments)
+        except Exception:
+            ring.give_back(consumer, holder, selection.ids)
+            raise
 
     def _fetch(self, request: Fetch, delivery: Delivery) -> Any:
         selection, _, evicted = fetch(self._settled(), request, delivery.fields)
@@ -293,7 +320,17 @@ class Buffer(Verbs):
         def read(move: Callable[[Batch], Batch]) -> Batch:
             return self._drawn(n, self._spec.view, newest, assemble, move)
 
-        return Batches(delivery.device, read)
+        if (consumer := delivery.consumer) is None:
+            return Batches(delivery.device, read)
+        holder, unmoved = (0, secrets.randbits(62) + 1), delivery._replace(device=None)
+
+        def lease(move: Callable[[Batch], Batch]) -> Batch:
+            def make(view: View, selection: Selection) -> Batch:
+                return move(self._deliver(view, selection, unmoved))
+
+            return self._leased(n, consumer, holder, make)
+
+        return Batches(delivery.device, lease, lambda: self._settled().recall(holder))
 
     def _writer(self, streams: int | None, timeout: float | None) -> Writer:
         writer = Writer(self, streams, shards=1)
@@ -312,7 +349,8 @@ class _LocalSink:
         self._buffer, self._writer = buffer, weakref.ref(writer)
         self._serial = 0
         self.travels = buffer._is_on_gpu
-        self.may_refuse = buffer._spec.sampler.takes_rows
+        # Rows whose time of arrival matters must not be staged either.
+        self.may_refuse = buffer._spec.sampler.takes_rows or buffer._is_timed
 
     def admit(self) -> int:
         self._buffer._settled()

@@ -42,6 +42,9 @@ def footprint(spec: Spec) -> Footprint:
         if column.key not in layout.follows and not column.compressed:
             least += part
     slots = slots_for(spec, spec.capacity)
-    totals = [min(slots * row, spec.max_bytes or slots * row) for row in (least, expected, most)]
+    # A queue may overshoot, and takes any update.
+    bound, budget = (None, 2) if spec.sampler.takes_rows else (spec.max_bytes, 1)
+    budget *= spec.max_bytes or slots * most
+    totals = [min(slots * row, budget) for row in (least, expected, most)]
     varies = any(column.axes for column in layout.outside)
-    return Footprint(totals[0], totals[1], spec.max_bytes if varies else totals[2])
+    return Footprint(totals[0], totals[1], bound if varies else totals[2])

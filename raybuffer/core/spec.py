@@ -7,7 +7,7 @@ from typing import Any
 
 from raybuffer.core import checks
 from raybuffer.core.errors import ConfigError, SchemaError
-from raybuffer.core.field import Schema, flatten, nest
+from raybuffer.core.field import Schema, flatten, label, nest, under
 from raybuffer.core.rows.layout import Layout, fields_to_json, schema_from_json
 
 # Stored pickles look for these descriptions here.
@@ -84,8 +84,13 @@ class Spec:
             checks.normalize(self, max_bytes=checks.whole("max_bytes", self.max_bytes))
         if self.sampler.takes_rows and self.limit.samples_per_insert is not None:
             raise ConfigError("A Queue serves each row once, so it takes no samples_per_insert.")
-        if self.sampler.takes_rows and self.max_bytes is not None:
-            raise ConfigError("A Queue never evicts, so it takes no max_bytes.")
+        if self.sampler.takes_rows and not self.sampler.consumers and self.max_bytes is not None:
+            raise ConfigError("A Queue never evicts, so it takes no max_bytes without consumers.")
+        if self.sampler.consumers and self.view.needs_neighbours and not self.view.shape:
+            raise ConfigError(
+                f"consumers let samples leave in any order, but those of {self.view} share rows. "
+                f"Use Window, Episodes, Group or Rows."
+            )
         check_room(self, 1)
         if self.schema is not None:
             _check_fields(self, Layout(self.schema))
@@ -99,6 +104,11 @@ def device_of(storage: str | Disk) -> str | None:
     if isinstance(storage, Disk) or storage == "cpu":
         return None
     return "cpu" if storage == TORCH_ON_CPU else storage
+
+
+def is_timed(spec: Spec) -> bool:
+    """Whether it matters when a row came."""
+    return spec.view.is_timed or spec.sampler.consumers is not None
 
 
 def spec_to_json(spec: Spec) -> dict[str, Any]:
@@ -143,7 +153,7 @@ def most_samples(spec: Spec, view: View, shards: int) -> int:
     """How many samples a full buffer can have drawable at once."""
     if view.serves_tails:
         return spec.capacity
-    if spec.sampler.takes_rows:
+    if spec.sampler.takes_rows or not view.follows_streams:  # samples share no rows
         return spec.capacity // view.span
     return spec.capacity - shards * (view.span - 1)
 
@@ -205,4 +215,11 @@ def _check_fields(spec: Spec, layout: Layout) -> None:
             f"max_lag needs each row's version, but the fields are {layout.names}. "
             f'Add Field((), "int64", role="version").'
         )
+    for consumer, names in (spec.sampler.consumers or {}).items():
+        for name in names or ():
+            if not under(name, layout.fields):
+                raise ConfigError(
+                    f'consumers[{consumer!r}] names "{label(name)}", '
+                    f"but the fields are {layout.names}."
+                )
     spec.view.check_fields(layout)

@@ -1,6 +1,6 @@
 """What `stats()` reports."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,19 @@ class ShardStats:
     survives_crash: bool = False  # whether its rows would outlive its process
     shares_memory: bool = False  # whether every reader that tried could map its rows
     notices: tuple[str, ...] = ()  # for each of those that is off, the cause and the remedy
+
+
+@dataclass(frozen=True)
+class ConsumerStats:
+    """One consumer of a queue, in samples. The first three count those held, and the rest, ever."""
+
+    ready: int = 0  # its backlog: they can be read now
+    leased: int = 0  # read, and not yet acknowledged
+    unfilled: int = 0  # whole, but waiting for a field that it reads
+    acknowledged: int = 0
+    redelivered: int = 0  # deliveries beyond a sample's first
+    filtered: int = 0  # those of the acknowledged that it did not keep
+    dropped: int = 0  # after it had used up their attempts
 
 
 @dataclass(frozen=True)
@@ -35,6 +48,8 @@ class Stats:
     write_wait_seconds: float = 0.0  # summed over every write that waited
     sample_age_seconds: float = 0.0  # the mean age of the rows drawn lately
     expired: int = 0  # samples that became too old under max_lag
+    incomplete: int = 0  # groups that wait for more rows
+    consumers: dict[str, ConsumerStats] = field(default_factory=dict, hash=False)
 
     @property
     def restarts(self) -> int:

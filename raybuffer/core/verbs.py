@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from raybuffer.core import checks
+from raybuffer.core.batch import Batch
 from raybuffer.core.errors import ConfigError
 from raybuffer.core.field import Name, field_names
 from raybuffer.core.read.batches import Batches
@@ -16,7 +17,7 @@ from raybuffer.core.read.requests import MAX_BATCH, Delivery, Fetch
 from raybuffer.core.read.scanning import Scanned
 from raybuffer.core.ring.limit import check_batch_size, check_newest
 from raybuffer.core.rows.chunk import Chunk, only_cuts
-from raybuffer.core.rows.converting import is_tensor, to_ids, to_priorities
+from raybuffer.core.rows.converting import is_tensor, to_ids, to_mask, to_priorities
 from raybuffer.core.spec import MAX_VERSION, Spec, View, view_for_call
 from raybuffer.core.write.storing import Storing
 from raybuffer.core.write.writer import MAX_STREAMS, Writer
@@ -70,14 +71,30 @@ class Verbs(Storing):
         timeout: float | None = None,
         fields: Any = None,
         newest: int | None = None,
+        consumer: str | None = None,
     ) -> Any:
         """*ref*: A Batch of n samples. A handle waits for them, and a Buffer raises NotReady.
 
         Only `fields` are copied. With `newest`, it draws among that many of the newest samples.
+        A queue with consumers lends its oldest ready samples to `consumer`, until `ack`.
         """
-        return self._sample(
-            n, beta=beta, view=view, device=device, timeout=timeout, fields=fields, newest=newest
-        )
+        terms: Any = {"beta": beta, "view": view, "device": device, "timeout": timeout}
+        return self._sample(n, **terms, fields=fields, newest=newest, consumer=consumer)
+
+    def ack(self, batch: Batch, keep: Any = None) -> Any:
+        """*ref*: The batch's consumer is done with it. Gives how many samples awaited that.
+
+        `keep` has a bool for each sample. Those that are false leave at once, and reach no later
+        consumer. An `ack` that is repeated or late does no harm.
+        """
+        if not isinstance(batch, Batch) or batch.consumer is None:
+            raise ConfigError(
+                f"ack() takes a Batch that was read with consumer=, not {checks.shown(batch)}."
+            )
+        self._spec.sampler.fields_for(batch.consumer, None)
+        n = len(batch)
+        kept = np.ones(n, bool) if keep is None else to_mask(keep, n, "keep", "sample")
+        return self._acknowledge(batch.consumer, batch._ids.copy(), kept)
 
     def get(self, ids: Any, fields: Any = None, *, device: Any = None) -> Any:
         """*ref*: A Batch of these rows as stored, in this order. An evicted id raises KeyError."""
@@ -159,15 +176,18 @@ class Verbs(Storing):
         timeout: float | None = None,
         fields: Any = None,
         newest: int | None = None,
+        consumer: str | None = None,
     ) -> Batches:
         """An endless iterator of ready batches: the fast way to read.
 
         At most `prefetch` batches are drawn ahead. By default that follows the reader's pace.
+        Closing it ends the leases of whatever it gave a `consumer`.
         """
         n = self._batch_size(n, self._spec.view)
         prefetch = None if prefetch is None else checks.whole("prefetch", prefetch, 0)
         timeout = checks.seconds("timeout", timeout)
-        delivery = self._delivery(fields, device, None)
+        fields = self._spec.sampler.fields_for(consumer, self._fields(fields))
+        delivery = Delivery(None, self._device(device), fields, consumer=consumer)
         return self._batches(n, self._newest(n, newest), prefetch, timeout, delivery)
 
     def writer(self, streams: int | None = None, timeout: float | None = None) -> Writer:
@@ -215,10 +235,12 @@ class Verbs(Storing):
         slots: bool = False,
         fields: Any = None,
         newest: int | None = None,
+        consumer: str | None = None,
     ) -> Any:
         view = view_for_call(self._spec, view)
         beta = self._beta() if beta is None else checks.real("beta", beta)
-        delivery = Delivery(beta, self._device(device), self._fields(fields), finish, slots)
+        fields = self._spec.sampler.fields_for(consumer, self._fields(fields))
+        delivery = Delivery(beta, self._device(device), fields, finish, slots, consumer)
         n, timeout = self._batch_size(n, view), checks.seconds("timeout", timeout)
         return self._draw(n, view, self._newest(n, newest), timeout, delivery)
 
@@ -267,6 +289,9 @@ class Verbs(Storing):
 
     @abstractmethod
     def _revise(self, chunk: Chunk) -> Any: ...
+
+    @abstractmethod
+    def _acknowledge(self, consumer: str, ids: np.ndarray, keep: np.ndarray) -> Any: ...
 
     @abstractmethod
     def _set_version(self, version: int) -> Any: ...

@@ -12,6 +12,7 @@ from typing import Any
 from raybuffer.core.errors import Closed, DataLost, Error
 from raybuffer.core.ring.limit import balance, slack_of
 from raybuffer.core.spec import device_of
+from raybuffer.core.stats import ConsumerStats
 from raybuffer.service import protocol as p
 from raybuffer.service.client.background import Background
 from raybuffer.service.client.client import Client
@@ -88,7 +89,7 @@ class Host:
         self.keeper.dismiss()
         await asyncio.sleep(0.05)  # for the replies to leave
 
-    def export(self, figures: dict[str, float]) -> None:
+    def export(self, figures: dict[str, float], consumers: dict[str, ConsumerStats]) -> None:
         """Hears the shard's figures twice a second."""
 
     async def _promised(self, key: p.PromiseKey, made: float) -> Any:
@@ -122,7 +123,7 @@ class Host:
         if self.shard.durable.has_just_lost:
             self._tasks.append(self._background.spawn(self._rejoin(self.shard)))
         while True:
-            self.export(self.shard.do_chores(self.connected))
+            self.export(self.shard.do_chores(self.connected), self.shard.ring.consumer_stats())
             await asyncio.sleep(CHORES_SECONDS)
 
     async def _rejoin(self, shard: Shard) -> None:

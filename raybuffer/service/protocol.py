@@ -17,11 +17,11 @@ from typing_extensions import Self
 from raybuffer.core import errors
 from raybuffer.core.memory.storage import Source
 from raybuffer.core.read.scanning import Scanned
-from raybuffer.core.ring.limit import Census
+from raybuffer.core.ring.census import Census
 from raybuffer.core.rows.chunk import Chunk, Packed
 from raybuffer.core.rows.layout import layout_from
 from raybuffer.core.spec import MAX_VERSION, Spec, spec_from_json, spec_to_json
-from raybuffer.core.stats import ShardStats
+from raybuffer.core.stats import ConsumerStats, ShardStats
 from raybuffer.core.views.selection import Selection
 
 Array = np.ndarray
@@ -148,6 +148,13 @@ class Dealt(Message):
 class Figures(Message):
     figures: dict[str, int | float]
     shard: ShardStats
+    consumers: dict[str, ConsumerStats]
+
+
+class Arrivals(Message):
+    """When each of some samples began to arrive, in seconds since 1970."""
+
+    times: Array
 
 
 class Surveyed(Message):
@@ -165,7 +172,7 @@ class Written(Message):
 
 
 Result = (None | int | str | Failure | Stored | Ids | Samples) | (
-    Drawn | Found | Copied | Figures | Surveyed | Written
+    Drawn | Found | Copied | Figures | Arrivals | Surveyed | Written
 )
 
 
@@ -239,6 +246,48 @@ class Take(Change):
     samples: Count
 
 
+class Lease(Change):
+    """Lends a consumer's oldest samples, if at least `least` are ready. Gives `Samples`, or None.
+
+    Its receipt has only their ids, so a repeat gets those that the holder still has.
+    """
+
+    consumer: str
+    holder: Count  # one of the client's iterators or calls
+    samples: Count
+    least: Count
+    fields: Fields
+    version: Version | None  # as in `Draw`
+
+
+class Acknowledge(Change):
+    """Gives how many of the samples awaited it."""
+
+    consumer: str
+    ids: Array
+    keep: Array
+
+
+class GiveBack(Change):
+    """Undoes the lease of samples that no caller has seen."""
+
+    consumer: str
+    holder: Count
+    ids: Array
+
+
+class Recall(Change):
+    """Ends the leases of an iterator that has closed."""
+
+    holder: Count
+
+
+class KeepTime(Change):
+    """Closes overdue groups, and ends overdue leases. The shard makes this change itself."""
+
+    dead: list[int]  # clients, whose leases end too
+
+
 class Tally(Change):
     """What a client has done that the shard could not see. Under a ratio, it spends credit."""
 
@@ -307,6 +356,13 @@ class Draw(Message):
     version: Version | None = None  # the reader's, which a shard that lost its rows must hear again
 
 
+class Peek(Message):
+    """Gives `Arrivals`, for so many of a consumer's oldest ready samples."""
+
+    consumer: str
+    samples: Count
+
+
 class Find(Message):
     """Gives `Found`. The arguments are those of a `Fetch`, and the fields that are wanted."""
 
@@ -333,7 +389,10 @@ class Report(Message):
 
 
 class Renew(Message):
-    """All the client's leases here: its open streams, and each reader's unused samples."""
+    """All the client's open streams here, and each reader's unused samples.
+
+    Gives 1 if the client also has a queue's samples on lease, and otherwise 0.
+    """
 
     streams: Array
     loans: list[tuple[int, Count]]
@@ -343,6 +402,7 @@ class Want(Message):
     """A reader waits for this many drawable samples, so writers must make way. 0 ends that."""
 
     samples: Count
+    consumer: str | None = None
 
 
 class Enlist(Message):
@@ -400,8 +460,8 @@ class Snapshot(Vigil):
 
 Request = (
     (Declare | Append | Revise | Prioritize | SetVersion | Take | Tally | Claim)
-    | (Clear | Reset | Restore)
-    | (Ping | GetSpec | Draw | Find | Scan | ListIds | Report | Renew | Want | Enlist)
+    | (Lease | Acknowledge | GiveBack | Recall | Clear | Reset | Restore)
+    | (Ping | GetSpec | Draw | Peek | Find | Scan | ListIds | Report | Renew | Want | Enlist)
     | (EndTurn | Unmapped | Fulfil | Watch | TakeTurn | Survey | Snapshot)
 )
 
@@ -431,7 +491,7 @@ def unwrap(result: Any) -> Any:
 
 def needs_cuts(spec: Spec) -> bool:
     """Whether an open stream holds back samples, or takes up room that only a cut gives back."""
-    return spec.view.serves_tails or (spec.sampler.takes_rows and spec.view.needs_neighbours)
+    return spec.view.follows_streams and (spec.view.serves_tails or spec.sampler.takes_rows)
 
 
 def spec_text(spec: Spec) -> str:

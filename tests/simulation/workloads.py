@@ -79,7 +79,7 @@ class Workload:
         return []
 
     def await_lost_refs(self):
-        self.handle._sender.wait_below(1, math.inf, None, "")
+        self.handle._sender.wait_below(1, math.inf, None)
 
 
 class Writing(Workload):

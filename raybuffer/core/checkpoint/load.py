@@ -1,6 +1,9 @@
 """Filling a ring from a checkpoint, which may have had another spec or number of shards."""
 
 import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
 
 from raybuffer.core.checkpoint.manifest import MANIFEST, Manifest
 from raybuffer.core.checkpoint.segments import read_chunks
@@ -11,6 +14,7 @@ from raybuffer.core.memory.regions import Memory
 from raybuffer.core.ring.ids import MAX_ERAS, SHARD_SHIFT, era_of, leap_from, next_era
 from raybuffer.core.ring.opening import open_ring
 from raybuffer.core.ring.ring import Ring
+from raybuffer.core.rows.chunk import CLOSES, OPENS, Chunk
 from raybuffer.core.spec import Spec, share
 from raybuffer.core.write.router import Router
 
@@ -54,7 +58,8 @@ def load_ring(
     except (StorageFull, ConfigError) as error:
         raise CheckpointError(f"{file} cannot be opened at its capacity. {error}") from error
     ring.set_version(max(saved.counters.version for saved in manifest.shards))
-    if len(manifest.shards) == shards:
+    must_regroup = spec.view.chooses_shards and not spec.view.keeps_samples_of(manifest.spec.view)
+    if len(manifest.shards) == shards and not (must_regroup and shards > 1):
         _load_shard(manifest, ring)
     else:
         _reshard(manifest, ring)
@@ -65,13 +70,13 @@ def load_ring(
 def _load_shard(manifest: Manifest, ring: Ring) -> None:
     saved = manifest.shards[ring.shard]
     if ring.layout is not None:
-        most = ring.capacity * (2 if ring.spec.sampler.takes_rows else 1)
-        rows = min(saved.rows, most)
+        _check_room(manifest, ring, saved.rows)
+        rows = saved.rows if ring.spec.sampler.takes_rows else min(saved.rows, ring.capacity)
         # Each row goes back to its old slot, so that prioritized draws go on as they would have.
         ring.state.head = ring.state.tail = max(saved.counters.head - rows, 0) % ring.table.slots
         # An empty ring tells readers that all ids before its next are gone, and these are not.
         ring.state.next_id = ring.shard << SHARD_SHIFT
-        for chunk in read_chunks(manifest, ring.shard, ring.layout, rows):
+        for chunk in _chunks_for(ring, manifest, ring.shard, rows):
             ring.append(chunk)
         is_cut_again = manifest.version == 1 and any(c.run for c in ring.layout.outside)
         if is_cut_again and ring.size < rows and ring.spec.max_bytes == manifest.spec.max_bytes:
@@ -102,12 +107,42 @@ def _reshard(manifest: Manifest, ring: Ring) -> None:
         before += saved.rows
         ring.cut(list(ring.streams.positions()))
         router.homes.clear()
-        for chunk in read_chunks(manifest, index, ring.layout, newest):
+        for chunk in _chunks_for(ring, manifest, index, newest):
             chunk.ids = None
             pieces = router.split(chunk, fill=True) if ring.shards > 1 else [(0, None, chunk)]
             for shard, _, piece in pieces:
                 if shard == ring.shard:
+                    _check_room(manifest, ring, len(piece))
                     ring.append(piece)
+
+
+def _check_room(manifest: Manifest, ring: Ring, rows: int) -> None:
+    if ring.spec.sampler.takes_rows and ring.size + rows > 2 * ring.capacity:
+        raise ConfigError(
+            f"Shard {ring.shard} gets more of the rows in {manifest.path} than twice its capacity "
+            f"of {ring.capacity:,}, and would have to drop some unread. Raise the capacity."
+        )
+
+
+def _chunks_for(ring: Ring, manifest: Manifest, shard: int, newest: int) -> Iterator[Chunk]:
+    """What was saved about samples holds only if the rows still make the same ones."""
+    assert ring.layout is not None
+    saved, names = manifest.spec, ring.spec.sampler.consumers or ()
+    is_same = ring.spec.view.keeps_samples_of(saved.view)
+    for chunk in read_chunks(manifest, shard, ring.layout, newest):
+        if not is_same:
+            chunk.flags = chunk.flags & ~np.uint8(OPENS | CLOSES)
+        if (places := chunk.places) is not None and names:
+            by_name = dict(zip(saved.sampler.consumers or (), places.T, strict=True))
+            owed = np.zeros(len(chunk), np.int32)
+            places = np.stack([by_name.get(name, owed) for name in names], axis=1)
+        chunk.places = places if is_same and names else None
+        if places is not None and chunk.places is None and (places < 0).any():
+            warn(
+                f"{manifest.path} is opened with another view or without consumers, so rows that a "
+                f"consumer had acknowledged will be given again."
+            )
+        yield chunk
 
 
 def _carry_counters(manifest: Manifest, ring: Ring) -> None:
@@ -117,9 +152,15 @@ def _carry_counters(manifest: Manifest, ring: Ring) -> None:
         names += ["made", "drawn"]
     elif ratio := spec.limit.samples_per_insert:  # the old balance means nothing: start level
         state.drawn = round(ratio * max(state.made - spec.limit.min_size / ring.shards, 0))
+    counters = [shard.counters for shard in manifest.shards]
+
+    def own(counts: list[int]) -> int:
+        is_same = len(counts) == ring.shards
+        return counts[ring.shard] if is_same else share(sum(counts), ring.shard, ring.shards)
+
     for name in names:
-        counts = [getattr(shard.counters, name) for shard in manifest.shards]
-        same = len(counts) == ring.shards
-        setattr(
-            state, name, counts[ring.shard] if same else share(sum(counts), ring.shard, ring.shards)
-        )
+        setattr(state, name, own([getattr(each, name) for each in counters]))
+    for consumer in spec.sampler.consumers or ():
+        totals = [each.consumed.get(consumer, {}) for each in counters]
+        kinds = sorted(set().union(*totals))
+        state.consumed[consumer] = {k: own([each.get(k, 0) for each in totals]) for k in kinds}

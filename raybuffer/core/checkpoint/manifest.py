@@ -7,7 +7,7 @@ import re
 import stat
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import pydantic
 
@@ -18,7 +18,7 @@ from raybuffer.core.ring.ids import MAX_SHARDS
 from raybuffer.core.spec import MAX_VERSION, Spec, spec_from_json
 
 FORMAT = "raybuffer-checkpoint"
-VERSION = 3
+VERSION = 4
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 64 << 20
 DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")
@@ -51,6 +51,9 @@ class Counters(_Strict):
     rejected_writes: Count
     version: Annotated[int, pydantic.Field(ge=NO_VERSION, le=MAX_VERSION)] = NO_VERSION
     expired: Count = 0
+    consumed: dict[
+        str, dict[Literal["acknowledged", "redelivered", "filtered", "dropped"], Count]
+    ] = {}
 
 
 class Shard(_Strict):

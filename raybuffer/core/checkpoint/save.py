@@ -54,7 +54,7 @@ class _Pending(NamedTuple):
 class Snapshot:
     """One ring's rows as they were at one instant, written out while the ring goes on changing.
 
-    Only the flags, the priorities and the references to mutable values are copied at once. The
+    Only the index and the references to mutable values are copied at once. The
     rows follow a segment at a time, oldest first, and a write that would overwrite unsaved rows
     saves those first. An update leaves the old values where they are until then.
     """
@@ -75,6 +75,8 @@ class Snapshot:
         self._index["flags"] = ring.flags_of(self._slots)
         if ring.spec.sampler.uses_priorities:
             self._index["priorities"] = table.priorities[self._slots]
+        if (places := ring.places_of(self._slots)) is not None:
+            self._index["places"] = places
         if table.mutables:
             references = table.storage.layout.mutable_references
             self._mutable_refs = table.storage.refs[self._slots[:, None], references]

@@ -26,6 +26,9 @@ def read_chunks(manifest: Manifest, shard: int, layout: Layout, newest: int) -> 
 def _saved_chunks(manifest: Manifest, shard: int, layout: Layout, newest: int) -> Iterator[Chunk]:
     saved, rows = manifest.shards[shard], manifest.shards[shard].rows
     shapes: dict[str, Any] = {"flags": (np.uint8, (rows,))}
+    if rows and (consumers := manifest.spec.sampler.consumers):
+        shapes["places"] = np.int32, (rows, len(consumers))
+    has_places = "places" in shapes
     index = _arrays(manifest, saved.index, shapes, {"priorities": (np.float64, (rows,))})
     priorities = index.get("priorities")
     if priorities is not None and not (np.isfinite(priorities) & (priorities >= 0)).all():
@@ -66,7 +69,9 @@ def _saved_chunks(manifest: Manifest, shard: int, layout: Layout, newest: int) -
         keys, lanes = np.unique(streams, return_inverse=True)
         given = None if priorities is None else priorities[first:stop]
         packed, flags = Packed(records, refs, blobs), index["flags"][first:stop]
-        yield Chunk(layout, packed, flags, keys, lanes.astype(np.int32), given, ids=ids)
+        places = index["places"][first:stop] if has_places else None
+        labels = flags, keys, lanes.astype(np.int32), given
+        yield Chunk(layout, packed, *labels, ids=ids, places=places)
 
 
 def _joined(

@@ -164,7 +164,7 @@ def _episodes(
             '"terminated", "truncated" or "done", or give it that role.'
         )
         return {"notices": (why,)}
-    if shards > 1 and not spec.view.needs_neighbours:
+    if shards > 1 and not spec.view.follows_streams:
         why = (
             f"Episodes are not known, since {spec.view} scatters their rows over {shards} shards. "
             f"Use one shard, or a view that keeps an episode in one, such as NStep(1, gamma)."

@@ -8,7 +8,7 @@ import numpy as np
 
 from raybuffer.core.memory.machine import room_for_rows
 from raybuffer.core.memory.regions import Memory, carve, lay_out
-from raybuffer.core.rows.chunk import NO_BYTES, TERMINATED, UNFILLED, Packed, compact
+from raybuffer.core.rows.chunk import NO_BYTES, TERMINATED, UNFILLED, Chunk, Packed, compact
 from raybuffer.core.rows.compression import EXPANDER, damaged
 from raybuffer.core.rows.copying import (
     IN_ORDER,
@@ -18,7 +18,7 @@ from raybuffer.core.rows.copying import (
     transpose_each,
 )
 from raybuffer.core.rows.layout import Column, Layout, gather_table
-from raybuffer.core.spec import Spec, device_of
+from raybuffer.core.spec import Spec, device_of, is_timed
 
 # The header's words. A floor is published before any row below it is overwritten.
 TOKEN, FLOOR_ID, FLOOR_POSITION, HEAD, TAIL, BEAT, REVISIONS, ARENA_BYTES = range(8)
@@ -27,7 +27,7 @@ TOKEN, FLOOR_ID, FLOOR_POSITION, HEAD, TAIL, BEAT, REVISIONS, ARENA_BYTES = rang
 def table_places(spec: Spec, layout: Layout, slots: int) -> tuple[dict[str, Any], int]:
     """The arrays that define a ring's rows. Everything else about them can be worked out again."""
     weighted, queued = spec.sampler.uses_priorities, spec.sampler.takes_rows
-    changing = slots * bool(layout.mutable)
+    changing, entries = slots * bool(layout.mutable), slots * len(spec.sampler.consumers or ())
     return lay_out(
         [
             ("header", (8,), np.int64),
@@ -41,6 +41,13 @@ def table_places(spec: Spec, layout: Layout, slots: int) -> tuple[dict[str, Any]
             ("spent", (slots * bool(layout.outside),), np.int64),  # arena bytes of earlier rows
             ("revised", (changing,), np.int64),  # by which update, or 0
             ("former", (changing, len(layout.mutable_references), 2), np.int64),  # before it
+            ("born", (slots * is_timed(spec),), np.float64),  # by `time.monotonic`
+            # A queue's ledger, for each row and consumer.
+            ("places", (entries,), np.int32),
+            ("placed", (entries,), np.int64),  # by which change of the queue, or 0
+            ("former places", (entries,), np.int32),
+            ("holders", (entries, 2), np.int64),
+            ("deadlines", (entries,), np.float64),
         ]
     )
 
@@ -57,6 +64,10 @@ class Source:
 
     def __init__(self, layout: Layout, records: Any, refs: np.ndarray, blobs: Any) -> None:
         self.layout, self.records, self.refs, self.blobs = layout, records, refs, blobs
+
+    @staticmethod
+    def of(chunk: Chunk) -> "Source":
+        return Source(chunk.layout, chunk.records(), chunk.rows.refs, chunk.rows.blobs)
 
     def column(self, column: Column, rows: np.ndarray) -> np.ndarray:
         """A fixed-size field of these rows, on the host. Padding gives zeros."""
@@ -101,7 +112,7 @@ class Storage(Source):
         places, nbytes = table_places(spec, layout, slots)
         self.slots, self.table = slots, memory("table", nbytes, 0)
         self.arrays = carve(self.table.array, places)
-        self.ids, self.flags = self.arrays["ids"], self.arrays["flags"]
+        self.ids, self.flags, self.born = (self.arrays[name] for name in ("ids", "flags", "born"))
         self.arena = None
         if layout.outside and not device_of(spec.storage):
             unshared = 2 * slots * sum(column.nbytes for column in layout.outside)

@@ -1,9 +1,10 @@
 """A ring's rows as they lie in storage: writing them, finding them and copying them out."""
 
 import bisect
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,11 +39,12 @@ class State:
     drawn: int = 0  # and samples drawn since then
     stale_updates: int = 0
     rejected_writes: int = 0
-    takes: int = 0  # reads of a queue
+    takes: int = 0  # changes of a queue, other than writes
     spent: int = 0  # bytes of immutable parts ever put in the arena
     revisions: int = 0  # updates of mutable fields
     version: int = NO_VERSION  # the policy's
     expired: int = 0
+    consumed: dict[str, dict[str, int]] = field(default_factory=dict)  # each consumer's totals
 
 
 class Arrivals(NamedTuple):
@@ -60,7 +62,7 @@ class Table:
         self.header, self.ids = storage.arrays["header"], storage.arrays["ids"]
         self.streams, self.flags = storage.arrays["streams"], storage.arrays["flags"]
         self.priorities, self.taken = storage.arrays["priorities"], storage.arrays["taken"]
-        self.spent = storage.arrays["spent"]
+        self.spent, self.born = storage.arrays["spent"], storage.born
         self.slots = len(self.ids)
         self.arena = Arena(storage.wall)
         self.mutables = Mutables(storage, self.arena, state) if storage.layout.mutable else None
@@ -106,6 +108,16 @@ class Table:
             return 0
         parts = self.state.spent - self.spent.item(tail % self.slots)
         return parts + (self.mutables.nbytes(tail) if self.mutables else 0)
+
+    def arena_costs(self, slots: Array) -> Array:
+        """The part of that which each of these rows brought."""
+        parts = self.storage.refs[slots[:, None], self.storage.layout.mutable_parts, 1]
+        return self._immutable_costs(slots) + aligned(parts).sum(axis=1)
+
+    def _immutable_costs(self, slots: Array) -> Array:
+        is_newest = slots == (self.state.head - 1) % self.slots
+        after = np.where(is_newest, self.state.spent, self.spent[(slots + 1) % self.slots])
+        return after - self.spent[slots]
 
     def tail_within(self, tail: int, row_bytes: int, budget: int) -> int:
         """The first position from `tail` on whose rows together take no more than the budget."""
@@ -166,7 +178,25 @@ class Table:
                 self._write_parts(chunk, arrivals, tail)
         first = self.write_records(chunk.rows.records, rows)
         _label(self.ids, self.streams, self.flags, first, ids, chunk.keys, chunk.lanes, chunk.flags)
+        if len(self.born):
+            self.born[self.slots_of(head, head + rows)] = time.monotonic()
         return predecessors(chunk.lanes, chunk.flags, last, head, tail)
+
+    def move_to_head(self, slots: Array, flags: Array) -> None:
+        """Copies live rows to free slots, and leaves their parts where they are.
+
+        The caller then drops the originals, and rebuilds the arena.
+        """
+        state, storage = self.state, self.storage
+        self.raise_floor(state.tail)
+        to = self.slots_of(state.head, state.head + len(slots))
+        self.write_records(storage.host_records(slots), len(slots))
+        self.flags[to] = flags
+        for array in (self.ids, self.streams, storage.refs, self.born):
+            if len(array):
+                array[to] = array[slots]
+        if len(self.spent):
+            self._spend(to, self._immutable_costs(slots))
 
     def revise(self, slots: Array, chunk: Chunk, chosen: Array, is_shared: bool) -> None:
         """Gives rows the values of the chunk's `chosen` rows, or raises and changes none."""
@@ -227,8 +257,11 @@ class Table:
             refs[:, chunk.layout.mutable_parts] = cells
         self.arena.pin(refs, positions)
         self.storage.refs[slots] = refs
-        self.spent[slots] = state.spent + np.cumsum(costs) - costs
-        state.spent += int(costs.sum())
+        self._spend(slots, costs)
+
+    def _spend(self, slots: Array, costs: Array) -> None:
+        self.spent[slots] = self.state.spent + np.cumsum(costs) - costs
+        self.state.spent += int(costs.sum())
 
     def raise_floor(self, tail: int) -> None:
         """Tells readers, and a later recovery, that the rows before `tail` are gone."""

@@ -42,6 +42,11 @@ class Mix:
                 raise ConfigError(
                     f"buffers[{index}] must be a Buffer or a handle, not {checks.shown(buffer)}."
                 )
+            if buffer._spec.sampler.consumers:
+                raise ConfigError(
+                    f"buffers[{index}] is a queue with consumers, whose batches a mix could not "
+                    f"acknowledge. Read it by itself."
+                )
         self.buffers, self.shares = tuple(buffers), checked_shares(shares, len(buffers))
         check_alike([buffer.spec for buffer in buffers])
         self._owners = Owners(self.buffers)

@@ -177,6 +177,8 @@ def deliver(view: View, parts: Sequence[Part], delivery: Delivery, evicted: int 
         batch = Batch({}, torch.Size((0,)), np.empty(0, np.int64), 1.0, 0.0)
     if evicted:
         batch.evicted = evicted
+    if delivery.consumer is not None:
+        batch.consumer = delivery.consumer
     if delivery.device is not None and delivery.device != str(batch._device):
         batch = batch.to(delivery.device)
     return batch if delivery.finish is None else delivery.finish(batch)

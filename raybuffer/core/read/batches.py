@@ -13,9 +13,15 @@ from raybuffer.core.tensors import usable_device
 class Batches:
     """Ready batches, for `for` and `async for`. It can be read on after an error."""
 
-    def __init__(self, device: str | None, read: Callable[[Any], Batch] | None = None) -> None:
+    def __init__(
+        self,
+        device: str | None,
+        read: Callable[[Any], Batch] | None = None,
+        on_close: Callable[[], None] = lambda: None,
+    ) -> None:
         """`read` is given the function that moves a batch to the device."""
         self._read: Any = read
+        self._on_close = on_close
         self._device = None if device is None else usable_device(device)
         self._copies: Any = None
         if self._device is not None and self._device.type == "cuda":
@@ -39,8 +45,12 @@ class Batches:
         return next(self)
 
     def close(self) -> None:
-        """Ends the iteration, and gives back the rate credit of batches drawn ahead."""
+        """Ends the iteration, and gives back the rate credit of batches drawn ahead.
+
+        Whatever it gave a consumer that is not yet acknowledged is ready to be given again.
+        """
         self._is_closed = True
+        self._on_close()
 
     def __enter__(self) -> Self:
         return self

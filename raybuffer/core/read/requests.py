@@ -23,6 +23,7 @@ class Delivery(NamedTuple):
     fields: tuple[Name, ...] | None = None
     finish: Any = None  # turns the Batch into the result
     slots: bool = False
+    consumer: str | None = None
     # The process that asked, and what "cuda" meant to its thread. Another may open the batch.
     caller: tuple[str, str] | None = None
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raybuffer.core.native import kernel
-from raybuffer.core.ring.limit import Census
+from raybuffer.core.ring.census import Census
 
 Array = np.ndarray
 

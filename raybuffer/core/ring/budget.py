@@ -8,16 +8,18 @@ from raybuffer.core.errors import SchemaError
 from raybuffer.core.field import flatten
 from raybuffer.core.memory.mutables import undo_bytes
 from raybuffer.core.ring.gate import gate_bytes
-from raybuffer.core.rows.chunk import aligned
+from raybuffer.core.ring.limit import Load
+from raybuffer.core.rows.chunk import Chunk, aligned, distinct_blobs
 from raybuffer.core.rows.layout import Layout
-from raybuffer.core.spec import Spec
+from raybuffer.core.spec import Spec, is_timed
 from raybuffer.core.views.view import Consecutive
 
 
 def is_gated(spec: Spec) -> bool:
-    """Whether a row may be unfilled, or expire."""
+    """Whether a row may be unfilled, expire, or be leased."""
     fields = () if spec.schema is None else flatten(spec.schema).values()
-    return spec.limit.max_lag is not None or any(field.mutable for field in fields)
+    has_mutable = any(field.mutable for field in fields)
+    return has_mutable or spec.limit.max_lag is not None or spec.sampler.consumers is not None
 
 
 def slots_for(spec: Spec, capacity: int) -> int:
@@ -30,10 +32,38 @@ def slots_for(spec: Spec, capacity: int) -> int:
 def bookkeeping_bytes(spec: Spec, layout: Layout) -> int:
     """What a row takes beyond its fields."""
     parts = 16 * layout.references + 8 if layout.outside else 0
-    labels = 17  # its id, stream and flags
+    labels = 17 + 8 * is_timed(spec)  # its id, stream, flags and time
     changes = undo_bytes(layout) + gate_bytes(layout, spec.limit.max_lag is not None)
     view = spec.view.bytes_per_row or (Consecutive.bytes_per_row if changes else 0)
     return labels + parts + changes + view + spec.sampler.bytes_per_row
+
+
+def row_costs(spec: Spec, chunk: Chunk, newest_first: bool = False) -> np.ndarray:
+    """What each row counts for. A part that rows share counts for the first of them."""
+    layout, refs = chunk.layout, chunk.rows.refs
+    costs = np.full(len(chunk), layout.row_bytes + bookkeeping_bytes(spec, layout))
+    if layout.outside:
+        blobs = distinct_blobs(np.ascontiguousarray(refs[::-1]) if newest_first else refs)
+        np.add.at(costs, blobs.first // layout.references, aligned(blobs.sizes))
+    return costs
+
+
+def load_of(spec: Spec, chunk: Chunk) -> Load:
+    """Its bytes are counted only where they matter."""
+    counts_bytes = spec.max_bytes is not None and spec.sampler.takes_rows and len(chunk)
+    return Load(len(chunk), int(row_costs(spec, chunk).sum()) if counts_bytes else 0)
+
+
+def check_write_bytes(spec: Spec, shards: int, chunk: Chunk) -> None:
+    """Refuses a write that a queue could never take whole. It may all go to one shard."""
+    if spec.max_bytes is None or not spec.sampler.takes_rows:
+        return
+    most = min(spec.max_bytes, 2 * (spec.max_bytes // shards))
+    if (nbytes := load_of(spec, chunk).nbytes) > most:
+        raise SchemaError(
+            f"{len(chunk):,} rows of {nbytes:,} bytes can never fit: under max_bytes, this queue "
+            f"takes at most {most:,} in one write. Nothing was stored."
+        )
 
 
 def row_budget(spec: Spec, layout: Layout, shards: int) -> float:

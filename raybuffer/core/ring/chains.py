@@ -71,9 +71,7 @@ class Chains(Eligibility):
         _evict(*self._arrays, start, stop)
 
     def rows_of(self, starts: Array, span: int) -> Array:
-        slots = np.empty((len(starts), span), np.int32)
-        _walk(self.rows, starts, slots)
-        return slots
+        return walk(self.rows, starts, span)
 
     def _room(self, most: int) -> Array:
         return np.empty(min(most, len(self.status)), np.int32)
@@ -196,12 +194,14 @@ def _evict(
 
 
 @kernel
-def _walk(rows: Array, starts: Array, slots: Array) -> None:
+def walk(rows: Array, starts: Array, span: int) -> Array:
+    slots = np.empty((len(starts), span), np.int32)
     slots[:, 0] = starts
     for step in range(1, slots.shape[1]):  # by step, so that the samples' cache misses overlap
         for sample in range(len(starts)):
             before = slots[sample, step - 1]
             slots[sample, step] = rows[before, _NEXT] if before >= 0 else -1
+    return slots
 
 
 @kernel

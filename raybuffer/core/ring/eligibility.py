@@ -1,6 +1,9 @@
 """Which rows start a sample that may be drawn. A view keeps this, and every sampler reads it."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -36,6 +39,32 @@ class Eligibility(ABC):
     def gone(self) -> int:
         return self.counts.item(GONE_ROWS)
 
+    @property
+    def due(self) -> float:
+        """When `close_overdue` will next have something to do."""
+        return math.inf
+
+    @property
+    def incomplete(self) -> int:
+        """How many groups wait for more rows."""
+        return 0
+
+    def stragglers(self) -> tuple[str, ...]:
+        """The oldest of those, in words."""
+        return ()
+
+    def awaits(self, chunk: Any) -> bool:
+        """Whether a chunk has a row for one of them."""
+        return False
+
+    def close_overdue(self, now: float) -> Array:
+        """Makes samples of those that have waited long enough. Gives their slots."""
+        return NO_SLOTS
+
+    def close_hopeless(self, is_stale: Callable[[Array], Array]) -> Array:
+        """The same for those that have a stale row, given a test of slots."""
+        return NO_SLOTS
+
     def count(self, span: int, size: int) -> int:
         """How many samples the ring's `size` rows make for a call's own view, of that span."""
         return self.eligible
@@ -52,7 +81,10 @@ class Eligibility(ABC):
 
     @abstractmethod
     def append(self, head: int, previous: Array, flags: Array, streams: int, taken: Array) -> Array:
-        """Adds rows, given each one's predecessor's position. Gives the slots made eligible."""
+        """Adds rows, given each one's predecessor's position. Gives the slots made eligible.
+
+        If it links rows other than by their streams, it changes `previous` to say how.
+        """
 
     @abstractmethod
     def cut(self, slots: Array) -> Array:

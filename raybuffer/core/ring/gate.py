@@ -94,6 +94,9 @@ class Gate:
         self._least, self._other_span = least, None
         return self._expire(_stale(self._status, self.oldest, self._by_block, least))
 
+    def is_stale(self, slots: Array) -> Array:
+        return self._versions[slots] < self._least
+
     def evict(self, slots: Array) -> None:
         """Hears of the oldest rows' going, before the eligibility does."""
         status, self._other_span = self._status[slots], None

@@ -1,38 +1,22 @@
 """Who must wait. These are pure functions of counts, so one shard or many answer alike."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from raybuffer.core.errors import ConfigError, SchemaError
-from raybuffer.core.field import flatten, label
+from raybuffer.core.ring.census import Census
 from raybuffer.core.spec import Limit, Spec, View, most_samples, share
 
-
-class Census(NamedTuple):
-    """The counts of one shard, or the sum of several."""
-
-    size: int = 0
-    capacity: int = 0
-    drawable: int = 0  # samples of the spec's view
-    asked: int = 0  # samples of the view that the call asks for
-    mass: float = 0.0
-    made: int = 0  # samples made drawable since the last clear
-    drawn: int = 0
-    generator: int = 0  # its state
-    beyond: int = 0  # those of the asked that are older than the call's `newest`
-    unfilled: int = 0  # samples that wait for a mutable field
-    stale: int = 0  # samples that have expired, but are still held
-    wanted: int = 0  # how many drawable samples a reader is waiting for
-
-    @property
-    def among(self) -> int:
-        """The samples that the call draws from."""
-        return self.asked - self.beyond
+# How full a queue's shard may become. Between the two there is room only for rows that an
+# incomplete group awaits, so that new groups cannot crowd out the ends of older ones.
+_MOST_FOR_NEW_GROUPS, _MOST_FULLNESS = 1.5, 2
 
 
-def total(censuses: Iterable[Census]) -> Census:
-    columns = list(zip(*censuses, strict=True))
-    return Census(*map(sum, columns))._replace(wanted=max(columns[-1]))
+class Load(NamedTuple):
+    """What a write would bring to a queue."""
+
+    rows: int
+    nbytes: int = 0
+    is_awaited: bool = False  # whether an incomplete group needs any of the rows
 
 
 def slack_of(limit: Limit) -> float:
@@ -113,76 +97,41 @@ def rows_allowed(limit: Limit, census: Census) -> int:
     return max(allowed, max(limit.min_size, census.wanted) - census.drawable)
 
 
-def queue_takes(spec: Spec, shard: Census, whole: Census, rows: int) -> bool:
-    """Whether a write fits a queue's shard. It may overshoot for a reader that lacks rows."""
-    if shard.size + rows <= shard.capacity:
-        return True
-    starved = whole.drawable < max(spec.limit.min_size, whole.wanted)
-    return starved and shard.size + rows <= 2 * shard.capacity
+def fullness(census: Census, load: Load) -> float:
+    """With the load, as a share of the capacity or of max_bytes, whichever is the greater."""
+    by_bytes = (census.nbytes + load.nbytes) / census.max_bytes if census.max_bytes else 0
+    return max((census.size + load.rows) / max(census.capacity, 1), by_bytes)
 
 
-def admits_write(spec: Spec, shard: Census, whole: Census, rows: int) -> bool:
-    if spec.sampler.takes_rows:
-        return not rows or queue_takes(spec, shard, whole, rows)
-    return not rows or not spec.limit.samples_per_insert or rows_allowed(spec.limit, whole) > 0
-
-
-def why_read_waits(spec: Spec, view: View, census: Census, n: int) -> str:
-    if not lacking(spec, census, n):
-        return (
-            f"The reader waits for writers: it is {-balance(spec.limit, census):,.0f} samples "
-            f"ahead of samples_per_insert={spec.limit.samples_per_insert:g}, "
-            f"and slack is {slack_of(spec.limit):,.0f}. Are the writers running?"
-        )
-    if census.beyond and census.asked >= spec.limit.min_size:
-        return (
-            f"The reader waits for rows: newest= leaves {census.among:,} of the {n:,} samples that "
-            f"a batch needs. Each shard gives only its part of newest, and some have fewer."
-        )
-    needed = census.asked + lacking(spec, census, n)
-    asker = "min_size asks for" if needed == spec.limit.min_size else f"a batch of {n:,} needs"
-    text = f"The reader waits for rows: {census.asked:,} of the {needed:,} samples that {asker}."
-    if (idle := census.size - census.asked - census.unfilled - census.stale) > 0 and (
-        why := view.why_rows_wait()
-    ):
-        text += f" {idle:,} of the {census.size:,} rows held start no {why}."
-    if census.stale:
-        text += f" {census.stale:,} samples are older than max_lag={spec.limit.max_lag} allows."
-    if census.unfilled:
-        return f"{text} {_why_unfilled(spec, census)}"
-    if census.size >= census.capacity and not census.stale:
-        return f"{text} The buffer is full, so raise its capacity or use fewer streams."
-    return f"{text} Are the writers running?"
-
-
-def _why_unfilled(spec: Spec, census: Census) -> str:
-    fields = flatten(spec.schema) if spec.schema else {}
-    names = " or ".join(f'"{label(key)}"' for key, field in fields.items() if field.mutable)
-    return (
-        f"{census.unfilled:,} samples have a row in which {names or 'a field'} is unfilled. "
-        f"Is update() being called?"
+def can_go_on(spec: Spec, whole: Census) -> bool:
+    """Whether a queue's readers can make room without any more rows."""
+    least = spec.limit.min_size
+    if not whole.backlogs:
+        return whole.drawable >= max(least, whole.wanted)
+    return any(
+        own.ready >= max(least, own.wanted, 1) or (own.leased and not own.wanted)
+        for own in whole.backlogs.values()
     )
 
 
-def why_write_waits(spec: Spec, census: Census) -> str:
+def queue_takes(spec: Spec, shard: Census, whole: Census, load: Load) -> bool:
+    """Whether a write fits a queue's shard. It may overshoot where waiting would not help."""
+    if (full := fullness(shard, load)) <= 1 or full > _MOST_FULLNESS:
+        return full <= 1
+    if not (spec.sampler.consumers or spec.view.chooses_shards):
+        return not can_go_on(spec, whole)
+    if shard.incomplete and full > _MOST_FOR_NEW_GROUPS and not load.is_awaited:
+        return False
+    # Rows of a group have no choice of shard, and a hash does not fill the shards evenly.
+    if not shard.size or (spec.view.chooses_shards and fullness(whole, load) <= 1):
+        return True
+    is_wanted = whole.wanted or any(own.wanted for own in whole.backlogs.values())
+    return bool(load.is_awaited or is_wanted) and not can_go_on(spec, whole)
+
+
+def admits_write(spec: Spec, shard: Census, whole: Census, load: Load) -> bool:
+    if not load.rows:
+        return True
     if spec.sampler.takes_rows:
-        text = (
-            f"The writer waits for readers: the queue holds {census.size:,} rows "
-            f"of {census.capacity:,}."
-        )
-        if census.unfilled:
-            return f"{text} {_why_unfilled(spec, census)}"
-        if census.drawable < max(spec.limit.min_size, census.wanted):
-            return (
-                f"{text} They make only {census.drawable:,} samples, too few for a read, "
-                f"so raise its capacity or use fewer streams."
-            )
-    elif spec.limit.samples_per_insert is None:  # it was reset under the wait
-        text = "The writer waits for readers."
-    else:
-        text = (
-            f"The writer waits for readers: they are {balance(spec.limit, census):,.0f} samples "
-            f"behind samples_per_insert={spec.limit.samples_per_insert:g}, "
-            f"and slack is {slack_of(spec.limit):,.0f}."
-        )
-    return f"{text} Is the learner running?"
+        return queue_takes(spec, shard, whole, load)
+    return not spec.limit.samples_per_insert or rows_allowed(spec.limit, whole) > 0

@@ -1,7 +1,8 @@
-"""One shard's rows: what is written, evicted and drawn. It checks no limit and counts no read."""
+"""One shard's rows: what is written, evicted and drawn. It holds nothing back by itself."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 
@@ -10,16 +11,24 @@ from raybuffer.core.memory.regions import Memory
 from raybuffer.core.memory.storage import FLOOR_ID, FLOOR_POSITION, Storage
 from raybuffer.core.memory.table import State, Table, last_of_each, predecessors
 from raybuffer.core.native import generator
-from raybuffer.core.ring.budget import bookkeeping_bytes, check_max_bytes, is_gated, slots_for
+from raybuffer.core.ring.budget import (
+    bookkeeping_bytes,
+    check_max_bytes,
+    is_gated,
+    row_costs,
+    slots_for,
+)
+from raybuffer.core.ring.census import Census, total
 from raybuffer.core.ring.chains import Chains
 from raybuffer.core.ring.eligibility import ELIGIBLE, EXPIRED, GONE, HELD, Eligibility
 from raybuffer.core.ring.gate import Gate
 from raybuffer.core.ring.ids import first_id
-from raybuffer.core.ring.limit import Census
+from raybuffer.core.ring.limit import Load, admits_write
 from raybuffer.core.ring.streams import OpenStreams
-from raybuffer.core.rows.chunk import CUT, Chunk, aligned, distinct_blobs
+from raybuffer.core.rows.chunk import CUT, Chunk
 from raybuffer.core.rows.layout import Layout, layout_of, references_of
 from raybuffer.core.spec import Spec, View, device_of, share
+from raybuffer.core.stats import ConsumerStats
 from raybuffer.core.views.selection import Selection
 
 Array = np.ndarray
@@ -55,7 +64,10 @@ class Ring(ABC):
         self.state = state or State(next_id=first_id(shard))
         self.rng = generator(spec.seed, shard)
         self.capacity = share(spec.capacity, shard, shards)
-        self.wanted = 0
+        self.max_bytes = None if spec.max_bytes is None else share(spec.max_bytes, shard, shards)
+        self._evicts_at = None if spec.sampler.takes_rows else self.max_bytes
+        self.wanted = 0  # the samples that a reader is waiting for
+        self.wants: dict[str, int] = {}  # the same for each consumer
         self.eligibility: Eligibility | None = None  # None: every row is eligible
         self.gate: Gate | None = None  # None: no row is unfilled or stale
         self.streams = OpenStreams()
@@ -87,6 +99,25 @@ class Ring(ABC):
         """The eligible samples' total weight, under a sampler that weighs them."""
         return 0.0
 
+    @property
+    def due(self) -> float:
+        """When `keep_time` may next have something to do, by `time.monotonic`."""
+        return self.eligibility.due if self.eligibility else math.inf
+
+    @property
+    def incomplete(self) -> int:
+        return self.eligibility.incomplete if self.eligibility else 0
+
+    def consumer_stats(self) -> dict[str, ConsumerStats]:
+        return {}
+
+    def borrowers(self) -> list[int]:
+        """The clients that have samples on lease."""
+        return []
+
+    def recall(self, holder: tuple[int, int]) -> None:  # noqa: B027
+        """Ends the leases of an iterator that has closed."""
+
     def drawable(self, view: View | None = None) -> int:
         if self.eligibility is None:
             return self.size
@@ -104,7 +135,9 @@ class Ring(ABC):
         asked = drawable if view is self.spec.view else self.drawable(view)
         held, stale = (gate.held, gate.expired) if gate else (0, 0)
         counts = self.size, self.capacity, drawable, asked, self.mass, state.made, state.drawn
-        census = Census._make((*counts, self.rng.item(), 0, held, stale, self.wanted))
+        census = Census(*counts, self.rng.item(), 0, held, stale, wanted=self.wanted)
+        if (eligibility := self.eligibility) and (short := eligibility.incomplete):
+            census = census._replace(incomplete=short, stragglers=eligibility.stragglers())
         return census if newest is None else self._of_newest(census, view or self.spec.view, newest)
 
     def _of_newest(self, census: Census, view: View, newest: int) -> Census:
@@ -117,6 +150,13 @@ class Ring(ABC):
         return self.gate.for_span(view.span, self.state.tail, self.state.head)
 
     # Writing
+
+    def takes(self, chunk: Chunk, elsewhere: Census | None) -> bool:
+        """Whether a write may go ahead. Without the other shards' counts, no ratio is checked."""
+        if elsewhere is None:
+            return True
+        own = self.census()
+        return admits_write(self.spec, own, total([own, elsewhere]), Load(len(chunk)))
 
     def append(self, chunk: Chunk) -> int:
         """Stores the rows, or raises and changes nothing. Gives the first of their new ids."""
@@ -139,15 +179,11 @@ class Ring(ABC):
     def _fitting(self, chunk: Chunk) -> int:
         """How many of a chunk's newest rows the ring can hold at once."""
         kept = min(len(chunk), self._most_rows)
-        if self.spec.max_bytes is None or not kept:
+        if self._evicts_at is None or not kept:
             return kept
-        budget = share(self.spec.max_bytes, self.shard, self.shards)
-        costs = np.full(len(chunk), self._row_bytes)  # newest first
         check_max_bytes(self.spec, self.shards, chunk.layout, chunk.rows.refs)
-        if chunk.layout.outside:
-            blobs = distinct_blobs(np.ascontiguousarray(chunk.rows.refs[::-1]))
-            np.add.at(costs, blobs.first // chunk.layout.references, aligned(blobs.sizes))
-        return min(kept, int(np.searchsorted(np.cumsum(costs), budget, "right")))
+        costs = row_costs(self.spec, chunk, newest_first=True)
+        return min(kept, int(np.searchsorted(np.cumsum(costs), self._evicts_at, "right")))
 
     def _append(self, chunk: Chunk, evict_all: bool) -> None:
         state, table, rows = self.state, self.table, len(chunk)
@@ -156,8 +192,8 @@ class Ring(ABC):
         last = self.streams.last(keys, oldest)
         arrivals = table.arrivals(chunk, last)
         tail = max(oldest, head + rows - self._most_rows)
-        if self.spec.max_bytes is not None:
-            budget = share(self.spec.max_bytes, self.shard, self.shards) - rows * self._row_bytes
+        if self._evicts_at is not None:
+            budget = self._evicts_at - rows * self._row_bytes
             budget -= arrivals.nbytes if arrivals else 0
             tail = table.tail_within(tail, self._row_bytes, budget)
 
@@ -245,9 +281,8 @@ class Ring(ABC):
             self.table.revise(slots, chunk, chosen, is_shared)
             self._admit(self.gate.fill(slots))
         state.stale_updates += int(np.count_nonzero((found < 0) & (chunk.ids != -1)))
-        if self.spec.max_bytes is not None:
-            budget = share(self.spec.max_bytes, self.shard, self.shards)
-            tail = self.table.tail_within(state.tail, self._row_bytes, budget)
+        if self._evicts_at is not None:
+            tail = self.table.tail_within(state.tail, self._row_bytes, self._evicts_at)
             self.table.raise_floor(tail)
             self._evict(tail)
         return len(slots)
@@ -257,6 +292,11 @@ class Ring(ABC):
             self.state.version = version
             if self.gate and (least := self._least_version()) is not None:
                 self._sort(*self.gate.require(least))
+
+    def keep_time(self, now: float, dead: Collection[int] = ()) -> None:
+        """Does what has fallen due. `dead` are clients whose leases end."""
+        if self.eligibility:
+            self._release(self.eligibility.close_overdue(now))
 
     def _least_version(self) -> int | None:
         lag = self.spec.limit.max_lag
@@ -280,12 +320,20 @@ class Ring(ABC):
             self.table.raise_floor(self.state.head)
             self._evict(self.state.head)
         self.state.written = self.state.made = self.state.drawn = self.wanted = 0
+        self.wants = {}
 
     # Reading
 
     @abstractmethod
     def draw(self, n: int, view: View, rng: Array, newest: int | None = None) -> Selection:
         """Chooses n samples. The caller has seen that enough are drawable."""
+
+    def want(self, samples: int, consumer: str | None) -> None:
+        """Hears that one of a service's readers waits for so many, or with 0 that it has them."""
+        if consumer is None:
+            self.wanted = samples and max(self.wanted, samples)
+        elif consumer in (self.spec.sampler.consumers or ()):
+            self.wants[consumer] = samples and max(self.wants.get(consumer, 0), samples)
 
     def put_back(self, tail: int, takes: int) -> None:  # noqa: B027
         """Undoes the last draw, given those two counts from before it."""
@@ -345,6 +393,10 @@ class Ring(ABC):
         """The flags that a copy of these rows needs."""
         return self.table.flags[slots]
 
+    def places_of(self, slots: Array) -> Array | None:
+        """What it needs to know of their consumers."""
+        return None
+
     # Recovery
 
     def recover(self) -> None:
@@ -355,9 +407,12 @@ class Ring(ABC):
         state.tail = max(state.tail, table.header.item(FLOOR_POSITION))
         state.head = max(state.head, state.tail)
         state.next_id = max(state.next_id, table.header.item(FLOOR_ID))
-        if table.mutables:
-            table.mutables.undo()
+        self._undo()
         self._rebuild()
+
+    def _undo(self) -> None:
+        if self.table.mutables:
+            self.table.mutables.undo()
 
     def _start_empty(self) -> None:
         self.streams = OpenStreams()

@@ -14,6 +14,7 @@ TERMINATED = 1
 ENDED = 2  # its episode ends here
 CUT = 4  # its stream's next row does not follow from it
 FIRST = 8  # it begins an episode
+OPENS, CLOSES = 16, 32  # it is the first or the last row of a group that takes no more
 
 UNFILLED = -1  # the offset, in its reference, of a mutable field that has no value yet
 
@@ -100,6 +101,7 @@ class Chunk:
     cuts: np.ndarray | None = None  # keys of streams to cut before these rows
     ids: np.ndarray | None = None  # for rows that keep the ids they had, or that it updates
     repeats: Repeats | None = None  # None leaves the ring to compare
+    places: np.ndarray | None = None  # from a checkpoint: where each stood with a queue's consumers
 
     def __len__(self) -> int:
         return len(self.flags)
@@ -136,6 +138,7 @@ class Chunk:
             self.lanes[index],
             None if self.priorities is None else self.priorities[index],
             ids=None if self.ids is None else self.ids[index],
+            places=None if self.places is None else self.places[index],
         )
 
 

@@ -207,10 +207,10 @@ def _are_priorities(values: Any) -> bool:
     return bool(np.all((values >= 0) & (values < np.inf)))
 
 
-def to_mask(mask: Any, streams: int) -> np.ndarray:
-    array = _argument("mask", mask)
-    if array.shape != (streams,) or (array.dtype != bool and not np.isin(array, (0, 1)).all()):
-        raise SchemaError(f"mask must be {streams} booleans, one a stream, not {shown(mask)}.")
+def to_mask(mask: Any, count: int, name: str = "mask", each: str = "stream") -> np.ndarray:
+    array = _argument(name, mask)
+    if array.shape != (count,) or (array.dtype != bool and not np.isin(array, (0, 1)).all()):
+        raise SchemaError(f"{name} must be {count} booleans, one a {each}, not {shown(mask)}.")
     return array.astype(bool)
 
 

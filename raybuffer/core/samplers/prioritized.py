@@ -10,8 +10,8 @@ import numpy as np
 
 from raybuffer.core.memory.pages import untouched_zeros
 from raybuffer.core.native import address, kernel, prefetch, uniform
+from raybuffer.core.ring.census import Census
 from raybuffer.core.ring.eligibility import ELIGIBLE
-from raybuffer.core.ring.limit import Census
 from raybuffer.core.ring.ring import AT_ONCE
 from raybuffer.core.rows.chunk import NO_BYTES, Chunk
 from raybuffer.core.samplers.uniform import UniformRing

@@ -3,9 +3,10 @@
 import numpy as np
 
 from raybuffer.core.native import below, fill_below, kernel
+from raybuffer.core.ring.census import Census
 from raybuffer.core.ring.chains import Chains, starts_sample
 from raybuffer.core.ring.eligibility import ELIGIBLE
-from raybuffer.core.ring.limit import Census, part_of_newest
+from raybuffer.core.ring.limit import part_of_newest
 from raybuffer.core.ring.ring import Ring
 from raybuffer.core.rows.chunk import NO_BYTES
 from raybuffer.core.spec import View

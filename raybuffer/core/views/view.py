@@ -8,22 +8,22 @@ from raybuffer.core.errors import ConfigError
 from raybuffer.core.field import Field, Name, is_single, is_text, label, under
 from raybuffer.core.ring.eligibility import Eligibility
 from raybuffer.core.rows.layout import Column, Layout
+from raybuffer.core.rows.value_bytes import Readable
 from raybuffer.core.views.selection import Selection
 
 Array = np.ndarray
 Pairs = tuple[tuple[Column, Column], ...]
 
 
-class Stored(Protocol):
+class Stored(Readable, Protocol):
     """A ring's rows, by slot."""
 
-    layout: Layout
     slots: int
     ids: Array
     flags: Array
+    born: Array  # when each came, by `time.monotonic`, if the view or the sampler is timed
     device: Any  # None for the host. On any other, `column` has to wait for a copy
 
-    def column(self, column: Column, rows: Array) -> Array: ...
     def terminated(self, rows: Array) -> Array: ...
 
 
@@ -41,6 +41,8 @@ class View:
     """Says which rows make a sample and when it is whole. The defaults describe a single row."""
 
     needs_neighbours: ClassVar = False  # whether a row waits for others, which must be in its shard
+    follows_streams: ClassVar = False  # whether those are the next rows of its stream
+    chooses_shards: ClassVar = False  # whether `shards_of` says where a row must go
     bytes_per_row: ClassVar = 0  # that its eligibility takes
     per_call: ClassVar[tuple[str, ...]] = ()  # the arguments that one call may change
     sums: tuple[Name, ...] = ()  # the fields that it adds up, whose ints are inferred as floats
@@ -71,6 +73,11 @@ class View:
         return False
 
     @property
+    def is_timed(self) -> bool:
+        """Whether samples come about as time passes."""
+        return False
+
+    @property
     def crosses_episodes(self) -> bool:
         return False
 
@@ -93,6 +100,13 @@ class View:
     def eligibility(self, stored: Stored, takes_rows: bool) -> Eligibility | None:
         """What will track an empty ring's samples. None makes every row one as it arrives."""
         return None
+
+    def shards_of(self, source: Readable, shards: int) -> Array:
+        raise NotImplementedError
+
+    def keeps_samples_of(self, other: "View") -> bool:
+        """Whether rows that were saved under the other view make the same samples under this."""
+        return self == other
 
     def rows_of(self, eligibility: Any, starts: Array) -> Array:
         """The slots of the rows that these samples span, with -1 past a sample's end."""
@@ -127,7 +141,7 @@ class View:
 class Consecutive(View):
     """A view of `span` consecutive steps of one stream."""
 
-    needs_neighbours = True
+    needs_neighbours = follows_streams = True
     bytes_per_row = 9
 
     def check_fields(self, layout: Layout) -> None:

@@ -1,13 +1,15 @@
 """Which shard each row goes to.
 
 A trajectory stays on one shard, since its samples need neighbouring rows. Between trajectories a
-stream moves to the shard that has had the least, so that even one writer fills them all.
+stream moves to the shard that has had the least, so that even one writer fills them all. A view
+that gathers rows from many writers chooses their shards itself.
 """
 
 import dataclasses
 
 import numpy as np
 
+from raybuffer.core.memory.storage import Source
 from raybuffer.core.native import kernel
 from raybuffer.core.rows.chunk import CUT, Chunk, ending_flags
 from raybuffer.core.spec import Spec, share
@@ -25,7 +27,7 @@ class Router:
         self.homes: dict[int, tuple[int, int]] = {}  # each stream's shard, and its rows there
         self._order = (np.arange(shards) + first) % shards
         self._ends = ending_flags(spec.view.crosses_episodes)
-        self._needs_neighbours = spec.view.needs_neighbours
+        self._view, self._needs_neighbours = spec.view, spec.view.needs_neighbours
         # Rows that need no neighbours move after a run that is short beside a shard.
         self._run = _FOR_EVER if self._needs_neighbours else max(int(self.capacities[-1]) // 64, 1)
 
@@ -56,6 +58,9 @@ class Router:
         return pieces
 
     def _assign(self, chunk: Chunk, order: Array, fill: bool) -> Array:
+        if self._view.chooses_shards:
+            chunk.flags |= CUT  # their streams' next rows may go anywhere
+            return self._view.shards_of(Source.of(chunk), len(self.loads))
         shards = np.empty(len(chunk), np.int64)
         room = self.loads, self.capacities, order, fill
         if self._needs_neighbours or chunk.layout.shares_parts:

@@ -343,7 +343,7 @@ class Writer:
 
 
 def _check_streams(spec: Spec, streams: int) -> None:
-    held_back = streams * (spec.view.span - 1)
+    held_back = streams * (spec.view.span - 1) * spec.view.follows_streams
     text = (
         f"{streams:,} streams keep {held_back:,} rows undrawable under {spec.view}, "
         f"and the capacity is {spec.capacity:,}. Raise it, or use fewer streams."

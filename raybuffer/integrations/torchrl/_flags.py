@@ -32,7 +32,7 @@ def squeezed(array: np.ndarray) -> np.ndarray:
     return array[..., 0] if array.shape[2:] == (1,) else array
 
 
-def end_flags(entries: Arrays, needs_neighbours: bool) -> Arrays:
+def end_flags(entries: Arrays, follows_streams: bool) -> Arrays:
     """`terminated` and `truncated` for `[n_envs, T, ...]` entries, if they have any end flag.
 
     A view of several steps needs one value a step. There an episode is over when any flag says so,
@@ -45,10 +45,10 @@ def end_flags(entries: Arrays, needs_neighbours: bool) -> Arrays:
             groups.setdefault(key[1:-1], {})[key[-1]] = squeezed(array).astype(bool, copy=False)
     if () in groups:
         groups = {(): groups[()]}
-    elif not needs_neighbours or not groups:
+    elif not follows_streams or not groups:
         return {}
     shapes = {flag.shape for flags in groups.values() for flag in flags.values()}
-    if len(groups) == len(shapes) == 1 and (len(shapes.pop()) == 2 or not needs_neighbours):
+    if len(groups) == len(shapes) == 1 and (len(shapes.pop()) == 2 or not follows_streams):
         terminated, ended = _meanings(*groups.values())
     else:
         meanings = [_meanings(_for_each_agent(flags)) for flags in groups.values()]

@@ -82,7 +82,7 @@ def to_rows(steps: Steps, spec: rb.Spec, fields: dict[Key, Field] | None, priori
 
 
 def _first_rows(steps: Steps, view: View, keep: Collection[Key] = ()) -> Arrays:
-    rows, flags = {}, end_flags(steps.entries, view.needs_neighbours)
+    rows, flags = {}, end_flags(steps.entries, view.follows_streams)
     entries, notes = _less_implied(steps, flags, keep)
     extras = [key for key, array in entries.items() if array.dtype == object or key in NEXT_FLAGS]
     rewards = [key for key in entries if key not in extras and _is_reward(key, steps)]
@@ -96,7 +96,7 @@ def _later_rows(
 ) -> Arrays:
     """`used` are the entries that have had their effect, whether or not a field holds them."""
     held, places = _tensordicts.notes_in(fields), entries_of(tuple(fields))
-    rows = _held_flags(end_flags(steps.entries, view.needs_neighbours), fields)
+    rows = _held_flags(end_flags(steps.entries, view.follows_streams), fields)
     keep = [*places.values(), *(key for kind, key in held if kind == ABSENT)]
     entries, notes = _less_implied(steps, rows, keep)
     for field, key in places.items():

@@ -22,8 +22,8 @@ STALL_SECONDS = 5  # that a client may be silent before its secret, or within a 
 _SECRET_BYTES = 32
 _SLICE_BYTES = 2 << 20  # asyncio copies whatever part of a write the system does not take at once
 _MOST_CALLS = 64  # under way on one connection
-# A peer whose machine has gone is noticed in about 20 s.
-_KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 20_000}
+# A peer whose machine has gone is noticed in about 13 s, so its samples are lent again within 15.
+_KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 13_000}
 
 
 class Door(NamedTuple):

@@ -8,13 +8,17 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from raybuffer.core.errors import Closed, Error, NotReady
-from raybuffer.core.ring.limit import Census, admits_write, total, why_write_waits
+from raybuffer.core.ring.budget import load_of
+from raybuffer.core.ring.census import Census, total
+from raybuffer.core.ring.limit import admits_write
+from raybuffer.core.ring.reasons import why_write_waits
 from raybuffer.core.rows.chunk import only_cuts
 from raybuffer.core.spec import Spec
 from raybuffer.service import protocol as p
@@ -110,20 +114,24 @@ class Admission:
                 raise Closed("This write was cancelled.")
             return await connection.ask(msgspec.structs.replace(append, elsewhere=elsewhere))
 
-        def is_due(whole: Census) -> bool:
-            own, rows = connection.reply.census, len(append.flags)
-            return wait.is_cancelled or admits_write(self._spec, own, whole, rows)
+        def is_due(refused_at: Census | None, whole: Census) -> bool:
+            """Only the shard knows if a group awaits the rows, so it is asked after each change."""
+            own = connection.reply.census
+            hoped = load._replace(is_awaited=own.incomplete > 0 and whole != refused_at)
+            return wait.is_cancelled or admits_write(self._spec, own, whole, hoped)
 
         needs_no_counts = has_credit or self._spec.sampler.takes_rows
         if needs_no_counts and not _is_refusal(result := await offer(None)):
             return result
+        load = load_of(self._spec, append.chunk())
         while True:
-            if client.shards == 1 or is_due(await client.count()):  # a lone shard counts itself
+            whole = client.known() if client.shards == 1 else await client.count()
+            if client.shards == 1 or is_due(None, whole):  # a lone shard counts itself
                 others = [each.census for each in client.connections if each is not connection]
                 result = await offer(total([Census(), *others])._replace(generator=0))
                 if not _is_refusal(result):
                     return result
-            await client.until(is_due, self._hold(attempt, wait))
+            await client.until(partial(is_due, whole), self._hold(attempt, wait))
 
     def _hold(self, attempt: _Attempt, wait: Wait, is_quiet: bool = False) -> float:
         """Gives how long to wait before looking again. The oldest write explains for them all."""

@@ -35,6 +35,8 @@ class Read(NamedTuple):
     device: Any = None  # the reader's, if the rows are on one
     spares: int = 0  # for mapped samples that are evicted before they are copied
     loan: tuple[int, int] | None = None  # the reader, and the samples that it has yet to use
+    consumer: str | None = None
+    holder: int = 0  # the iterator or the call that a consumer's samples are lent to
 
 
 class Pool:
@@ -90,6 +92,7 @@ class Block:
         self.evicted = 0  # the samples that were evicted before they were copied
         self.is_mapped = any(pool.mapping for pool in pools)
         self._spec, self._view, self._fields = read.spec, read.view, read.fields
+        self._consumer = read.consumer
         layouts = {pool.source.layout for pool in pools}
         # Rows that were sent have only the fields that are wanted, and mapped ones have all.
         self._is_uneven = len(layouts) > 1
@@ -160,6 +163,8 @@ class Block:
 
         if (batch := self.copy(count := self.run_length(), assemble)) is None:
             return []
+        if self._consumer is not None:  # whose blocks have one batch
+            batch.consumer = self._consumer
         return [batch] if count == 1 else sliced(batch, count)
 
     def _try_copy(

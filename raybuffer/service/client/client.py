@@ -10,12 +10,13 @@ import secrets
 import time
 import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
 from raybuffer.core.errors import Closed
-from raybuffer.core.ring.limit import Census, total
+from raybuffer.core.ring.census import Census, total
 from raybuffer.service import protocol as p
 from raybuffer.service.client.background import Background, Errand
 from raybuffer.service.client.connection import DOWN, Connection
@@ -59,6 +60,7 @@ class Client:
         self.changed = Signal()  # has `until` look again
         self._watched: set[int] = set()
         self._leased: set[int] = set()  # the shards at which it may have a lease
+        self.borrowed: set[int] = set()  # and those whose samples it may have on lease
         self._chores: asyncio.Task[None] | None = None
         self._used = 0.0
 
@@ -241,7 +243,10 @@ class Client:
     def _is_in_use(self) -> bool:
         is_waiting = self._watched or any(each.is_busy for each in self.connections)
         is_owing = self._leased or self.leftovers or self.promises.kept or self._turns.locked()
-        return bool(is_waiting or is_owing) or time.monotonic() - self._used < _IDLE_SECONDS
+        return (
+            bool(is_waiting or is_owing or self.borrowed)
+            or time.monotonic() - self._used < _IDLE_SECONDS
+        )
 
     def _look_after_connections(self) -> None:
         """With no shard left to go on with, none counts as down."""
@@ -261,9 +266,14 @@ class Client:
         for each in self.connections:
             streams = [key for sender in self._senders for key in sender.open_streams[each.index]]
             own = loans if each is self.lender else []
-            if (streams or own or each.index in self._leased) and not each.is_down:
-                each.ask(p.Renew(np.array(streams, np.int64), own))
+            if (streams or own or each.index in self._leased | self.borrowed) and not each.is_down:
+                renewal = each.ask(p.Renew(np.array(streams, np.int64), own))
+                renewal.add_done_callback(partial(self._note_renewal, each.index))
                 (self._leased.add if streams or own else self._leased.discard)(each.index)
+
+    def _note_renewal(self, shard: int, renewal: "asyncio.Future[Any]") -> None:
+        if renewal.result() == 0:
+            self.borrowed.discard(shard)
 
     def _end(self) -> None:
         assert self.ended is not None

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raybuffer.core.errors import Closed, SchemaError
-from raybuffer.core.ring.limit import Census
+from raybuffer.core.ring.census import Census
 from raybuffer.core.rows.chunk import NO_BYTES, no_refs
 from raybuffer.service import protocol as p
 from raybuffer.service.carriers import Carrier
@@ -163,7 +163,7 @@ class Connection:
             else:
                 groups.append([entry])
             joinable = layout
-            if isinstance(request, p.Draw | p.Find | p.Take):
+            if isinstance(request, p.Draw | p.Find | p.Take | p.Lease):
                 break
         return groups
 

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from raybuffer.core.read.splitting import Split, by_chance, distinct_sizes, fractions_of, shuffled
-from raybuffer.core.ring.limit import Census, lacking, part_of_newest, total
+from raybuffer.core.ring.census import Census, total
+from raybuffer.core.ring.limit import lacking, part_of_newest
 from raybuffer.core.spec import Rows, Spec, Uniform, device_of
 from raybuffer.service import protocol as p
 from raybuffer.service.client.block import Block, Pool, Read

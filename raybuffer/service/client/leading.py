@@ -2,6 +2,7 @@
 repeat of the Ray call would change again, other than the count of samples."""
 
 import pickle
+from dataclasses import astuple
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from raybuffer.core.read.scanning import Scanned
 from raybuffer.core.ring.ids import shards_of
 from raybuffer.core.rows.layout import Layout, layout_of
 from raybuffer.core.spec import Spec, View
-from raybuffer.core.stats import ShardStats, Stats
+from raybuffer.core.stats import ConsumerStats, ShardStats, Stats
 from raybuffer.service import protocol as p
 from raybuffer.service.client import results
 from raybuffer.service.client.block import Read
@@ -108,9 +109,10 @@ class Leading:
         down = ShardStats(0, None, None, 0)
         shards = [reports[i].shard if i in reports else down for i in range(self._client.shards)]
         figures = [report.figures for report in reports.values()]
-        names = set(Stats.__dataclass_fields__) - {"shards", "capacity"}
-        sums = {name: sum(own[name] for own in figures) for name in names}
+        names = set(Stats.__dataclass_fields__) - {"shards", "capacity", "consumers"}
+        sums: Any = {name: sum(own[name] for own in figures) for name in names}
         sums["sample_age_seconds"] /= max(sum(own["sample_age_seconds"] > 0 for own in figures), 1)
+        sums["consumers"] = _summed([report.consumers for report in reports.values()])
         return Stats(**sums, capacity=self._spec.capacity, shards=tuple(shards))
 
     async def describe(self) -> Any:
@@ -130,6 +132,15 @@ class Leading:
             return await asking
         finally:
             await self._news.catch_up(self._client.connections)
+
+
+def _summed(shards: list[dict[str, ConsumerStats]]) -> dict[str, ConsumerStats]:
+    return {
+        name: ConsumerStats(
+            *np.sum([astuple(own[name]) for own in shards if name in own], 0).tolist()
+        )
+        for name in shards[0]
+    }
 
 
 def _place(found: dict[int, p.Found], asked: dict[int, Any]) -> None:

@@ -10,11 +10,14 @@ import numpy as np
 
 from raybuffer.core.errors import DataLost
 from raybuffer.core.read.splitting import distinct_sizes, shuffled
-from raybuffer.core.ring.limit import Census, batches_allowed, lacking, total, why_read_waits
+from raybuffer.core.ring.census import Census, total
+from raybuffer.core.ring.limit import batches_allowed, lacking
+from raybuffer.core.ring.reasons import why_read_waits
 from raybuffer.core.spec import Spec
 from raybuffer.service import protocol as p
 from raybuffer.service.client.admission import is_limited
 from raybuffer.service.client.block import Block, Pool, Read
+from raybuffer.service.client.borrowing import Borrowing
 from raybuffer.service.client.client import Client
 from raybuffer.service.client.drawing import Drawing
 from raybuffer.service.client.news import News
@@ -31,7 +34,8 @@ class Planner:
     def __init__(self, client: Client, sender: Sender, news: News) -> None:
         self._client, self._sender, self._news = client, sender, news
         self.drawing = Drawing(client, news)
-        self._lines: weakref.WeakValueDictionary[int, asyncio.Lock] = weakref.WeakValueDictionary()
+        self.borrowing = Borrowing(client, sender, news)
+        self._lines: weakref.WeakValueDictionary[Any, asyncio.Lock] = weakref.WeakValueDictionary()
 
     async def insist(self, attempt: Any, read: Read, wait: Wait) -> Block:
         """Repeats an attempt until it gives a block. It is undone if it is given up."""
@@ -70,20 +74,25 @@ class Planner:
 
     async def reserve(self, read: Read) -> Outcome:
         """Takes a queue's rows, or a ratio's credit. The second is a block without samples."""
-        client = self._client
         await self._sender.pass_held()
-        async with client.turn():
+        if read.consumer is not None:
+            return await self._tell_writers(read, await self.borrowing.lease(read))
+        async with self._client.turn():
             outcome = await (self._take if read.spec.sampler.takes_rows else self._pay)(read)
-            # Writers make way for a reader that lacks rows, even for one that only polls.
-            if isinstance(outcome, Census) and (short := lacking(read.spec, outcome, read.n)):
-                await client.ask_first(p.Want(outcome.drawable + short))
-            elif isinstance(outcome, Block) and client.known().wanted:
-                client.first_up().ask(p.Want(0))
+            return await self._tell_writers(read, outcome)
+
+    async def _tell_writers(self, read: Read, outcome: Outcome) -> Outcome:
+        """They make way for a reader that lacks rows, even for one that only polls."""
+        client = self._client
+        if isinstance(outcome, Census) and (short := lacking(read.spec, outcome, read.n)):
+            await client.ask_first(p.Want(outcome.drawable + short, read.consumer))
+        elif isinstance(outcome, Block) and client.known().for_consumer(read.consumer).wanted:
+            client.first_up().ask(p.Want(0, read.consumer))
         return outcome
 
     async def reserve_in_line(self, read: Read, wait: Wait) -> Block:
         """Reads of one size are served oldest first. One whose time is up has its last try."""
-        line = self._lines.setdefault(read.n, asyncio.Lock())
+        line = self._lines.setdefault((read.consumer, read.n), asyncio.Lock())
         try:
             await asyncio.wait_for(line.acquire(), min(wait.left(), _FOR_EVER))
         except asyncio.TimeoutError:
@@ -96,9 +105,10 @@ class Planner:
     async def wait(self, read: Read, seen: Census, seconds: float) -> None:
         """Until the read may be able to go ahead. It takes nothing, and so can be abandoned."""
         client, spec, began = self._client, read.spec, time.monotonic()
-        wanted = client.known().wanted
+        wanted = client.known().for_consumer(read.consumer).wanted
 
-        def may_be_ready(now: Census) -> bool:
+        def may_be_ready(whole: Census) -> bool:
+            now = whole.for_consumer(read.consumer)
             if now.wanted < wanted or any(map(self._news.is_new, client.connections)):
                 return True
             if read.view != spec.view or read.newest:  # whose samples the counts do not show
@@ -123,7 +133,9 @@ class Planner:
 
     def undo(self, read: Read, block: Block) -> None:
         """Gives back what no caller has had of a block."""
-        if read.spec.sampler.takes_rows:
+        if read.consumer is not None:
+            self.borrowing.give_back(read, block.unused_pools())
+        elif read.spec.sampler.takes_rows:
             self._client.leftovers[:0] = block.unused_pools()
             self._client.changed.notify()
         elif block.unused:
@@ -205,4 +217,4 @@ class Planner:
 
 
 def why_waiting(read: Read, seen: Census) -> str:
-    return why_read_waits(read.spec, read.view, seen, read.n)
+    return why_read_waits(read.spec, read.view, seen, read.n, read.consumer)

@@ -52,12 +52,13 @@ class Reader(Batches):
         self._planner, self._timeout = Planner(client, sender, news), timeout
         self._prefetch = 0 if prefetch is None and spec.sampler.takes_rows else prefetch
         self._most = MOST_PRIORITIZED_BATCHES if spec.sampler.uses_priorities else MOST_BATCHES
+        self._id = secrets.randbits(62)
         self._read = read._replace(
+            holder=self._id,
             is_repeatable=spec.seed is not None,
             may_map=may_map() and not spec.sampler.takes_rows,
             device=self._device if device_of(spec.storage) else None,
         )
-        self._id = secrets.randbits(62)
         self._block: Block | None = None
         self._outdated: tuple[Block, ...] = ()  # drawn before `set_version`, newest first
         self._errand: Errand[Outcome] | None = None
@@ -254,7 +255,8 @@ class Reader(Batches):
         self._block = None
 
     async def _give_back(self, held: tuple[Any, ...], errand: Errand[Outcome] | None) -> None:
-        """The credit of what was drawn ahead returns. Rows that it was told to prefetch do not."""
+        """The credit of what was drawn ahead returns. Rows that it was told to prefetch do not,
+        unless they are only on lease."""
         spec, ahead = self._read.spec, None
         if errand is not None:
             await asyncio.wait([errand.task()])
@@ -264,8 +266,11 @@ class Reader(Batches):
         if not spec.sampler.takes_rows:
             self._planner.refund(unused, (self._id, 0) if spec.limit.samples_per_insert else None)
             await self._sender.settle()
-        elif not self._prefetch:
+        elif self._read.consumer is not None or not self._prefetch:
             for each in blocks:
                 self._planner.undo(self._read, each)
         elif unused:
             logger.warning("%d samples that were prefetched from the queue are dropped.", unused)
+        if self._read.consumer is not None:
+            self._planner.borrowing.recall(self._read)
+            await self._sender.settle()

@@ -196,8 +196,8 @@ class Remote(Verbs):
         wants_ids: bool = False,
         undo: Undo = lambda: None,
     ) -> Any:
-        # The samples of a queue, or under a ratio, often wait for a store.
-        has_limit = isinstance(content, Chunk) and is_limited(self._spec)
+        # The samples of a queue, or under a ratio, often wait for a store or an acknowledgement.
+        has_limit = isinstance(content, Chunk | p.Acknowledge) and is_limited(self._spec)
         self._reads.let_pass(_SAMPLE_SECONDS if has_limit else 0)
         client, wait = self._client, Wait(timeout)
 
@@ -234,8 +234,7 @@ class Remote(Verbs):
         self._sender.tally(p.Tally(rejected_writes=1))
 
     def _wait_for_room(self, timeout: float | None) -> None:
-        why = "A rate limit or a full queue holds them: is the learner running?"
-        self._sender.wait_below(MOST_UNACKNOWLEDGED_CALLS, MOST_UNACKNOWLEDGED_BYTES, timeout, why)
+        self._sender.wait_below(MOST_UNACKNOWLEDGED_CALLS, MOST_UNACKNOWLEDGED_BYTES, timeout)
         client = self._client
         if len(client.promises.kept) >= MOST_UNACKNOWLEDGED_CALLS:  # the refs lag behind the rows
             fewer = partial(client.promises.fall_below, MOST_UNACKNOWLEDGED_CALLS // 2)
@@ -266,12 +265,16 @@ class Remote(Verbs):
         if self._updates > _MOST_UNSENT_UPDATES:
             self._updates = 0
             self._client.background.soon(self._sender.flush)
-            self._sender.wait_below(math.inf, MOST_UNACKNOWLEDGED_BYTES, None, "")
+            self._sender.wait_below(math.inf, MOST_UNACKNOWLEDGED_BYTES, None)
 
     def _revise(self, chunk: Chunk) -> Any:
         self._check()
         self._wait_for_room(None)
         return self._change(chunk.owned(), chunk.nbytes)
+
+    def _acknowledge(self, consumer: str, ids: np.ndarray, keep: np.ndarray) -> Any:
+        self._check()
+        return self._change(p.Acknowledge(consumer, ids, keep))
 
     def _set_version(self, version: int) -> Any:
         self._check()
@@ -299,6 +302,7 @@ class Remote(Verbs):
         job: Any = "sample", n, own_view, timeout, delivery, newest, read.version
         if not is_limited(spec):
             return self._read(*job, timeout=timeout)
+        read = read._replace(consumer=delivery.consumer, holder=secrets.randbits(62))
         job = ("pass_on", view, delivery) if spec.sampler.takes_rows else job
         return self._reserve(read, Wait(timeout), job)
 
@@ -361,8 +365,6 @@ class Remote(Verbs):
         delivery: Delivery,
     ) -> Batches:
         self._check()
-        read, device = (
-            Read(self._spec, self._spec.view, n, 1, delivery.fields, newest),
-            delivery.device,
-        )
+        spec, device = self._spec, delivery.device
+        read = Read(spec, spec.view, n, 1, delivery.fields, newest, consumer=delivery.consumer)
         return Reader(self._client, self._sender, self._news, read, prefetch, device, timeout)

@@ -13,10 +13,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import asdict, replace
 
 from raybuffer.core.memory.machine import size_text
 from raybuffer.core.read.splitting import by_owner
+from raybuffer.core.ring.budget import row_costs
 from raybuffer.core.ring.ids import shards_of
+from raybuffer.core.ring.reasons import why_write_waits
 from raybuffer.core.rows.chunk import Chunk, ending_flags
 from raybuffer.core.spec import Spec
 from raybuffer.core.write.router import Router
@@ -34,9 +37,9 @@ _WHILE_DOWN = 4  # times a bound may be unacknowledged while a shard is down
 
 @dataclass(eq=False)
 class Parcel:
-    """A chunk, or a change for every shard. A chunk that has ids is an update of their rows.
+    """A chunk, or a change for every shard that it concerns. A chunk with ids is an update.
 
-    `on_done` is given a `Failure`, or else `Ids`, an update's count or None.
+    `on_done` is given a `Failure`, or else `Ids`, a count or None.
     """
 
     content: Chunk | p.Change | None  # None once it has been started
@@ -92,7 +95,7 @@ class Sender:
         self._tallies.append(tally)
         self._client.linger(self.flush)
 
-    def wait_below(self, calls: float, nbytes: float, timeout: float | None, why_held: str) -> None:
+    def wait_below(self, calls: float, nbytes: float, timeout: float | None) -> None:
         """Waits until fewer changes than that, and fewer bytes, are unacknowledged."""
         if self._is_below(calls, nbytes):
             return
@@ -101,7 +104,7 @@ class Sender:
         def why() -> str:
             count, size = self._unacknowledged()
             is_held = self._admission is not None and self._admission.held
-            cause = why_held if is_held else client.why_silent()
+            cause = why_write_waits(self._spec, client.known()) if is_held else client.why_silent()
             return f"{count:,} writes ({size_text(size)}) are unacknowledged. {cause}"
 
         is_over = partial(self._is_below, calls, nbytes)
@@ -163,7 +166,9 @@ class Sender:
         content, parcel.content = parcel.content, None
         if content is None:
             return
-        if not isinstance(content, Chunk):
+        if isinstance(content, p.Acknowledge | p.GiveBack):
+            sent = [(self._submit(i, piece, 0), None) for i, piece in self._by_sample(content)]
+        elif not isinstance(content, Chunk):
             sent = [(self._submit(i, content, 0), None) for i in range(self._client.shards)]
         elif content.ids is not None:
             sent = [(self._revise(i, piece), None) for i, piece in self._by_owner(content)]
@@ -214,6 +219,15 @@ class Sender:
         if len(shards) < 2:
             return [(shards[0] if shards else self._client.lead(), chunk)]
         return [(shard, chunk.take(np.flatnonzero(owners == shard))) for shard in shards]
+
+    def _by_sample(self, change: Any) -> list[tuple[int, Any]]:
+        """Divides a change whose arrays have an entry for each sample."""
+        owners = shards_of(change.ids, self._client.shards)
+        arrays = {k: v for k, v in asdict(change).items() if isinstance(v, np.ndarray)}
+        return [
+            (shard, replace(change, **{k: v[owners == shard] for k, v in arrays.items()}))
+            for shard in np.unique(owners).tolist()
+        ]
 
     def _revise(self, shard: int, chunk: Any) -> asyncio.Future[Any]:
         return self._submit(shard, p.Revise(chunk.layout.text, chunk.rows, chunk.ids), chunk.nbytes)
@@ -283,9 +297,14 @@ def _note_open(streams: set[int], append: p.Append, spec: Spec) -> None:
 def _in_parts(chunk: Chunk, spec: Spec, shards: int) -> list[Chunk]:
     """Parts that a queue can take as it drains."""
     most = max(spec.capacity // shards // 4, 1)
-    if len(chunk) <= most:
+    starts = np.arange(0, len(chunk), most)
+    if spec.max_bytes is not None and len(chunk):
+        # A row that ends in another quarter of the budget than the last begins a part.
+        quarters = np.cumsum(row_costs(spec, chunk)) // max(spec.max_bytes // shards // 4, 1)
+        starts = np.union1d(starts, np.flatnonzero(np.diff(quarters)) + 1)
+    if len(starts) < 2:
         return [chunk]
-    parts = [chunk.take(slice(start, start + most)) for start in range(0, len(chunk), most)]
+    parts = [chunk.take(slice(*span)) for span in itertools.pairwise([*starts, len(chunk)])]
     parts[0].cuts = chunk.cuts
     return parts
 

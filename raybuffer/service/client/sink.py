@@ -6,7 +6,8 @@ import warnings
 from collections import deque
 from typing import Any
 
-from raybuffer.core.ring.limit import rows_allowed, slack_of, why_write_waits
+from raybuffer.core.ring.limit import rows_allowed, slack_of
+from raybuffer.core.ring.reasons import why_write_waits
 from raybuffer.core.rows.chunk import Chunk
 from raybuffer.core.spec import Spec
 from raybuffer.core.write.router import Router
@@ -78,8 +79,7 @@ class RemoteSink:
                 self._sender.tally(p.Tally(write_wait_seconds=waited))
 
     def _wait_below(self, calls: int, nbytes: float) -> None:
-        why = "The queue is full: is the learner running?"
-        self._sender.wait_below(calls, nbytes, self._timeout, why)
+        self._sender.wait_below(calls, nbytes, self._timeout)
         if self._failures:
             failures = [self._failures.popleft() for _ in range(len(self._failures))]
             raise failures[0].error()

@@ -10,6 +10,7 @@ import ray
 from raybuffer.core.errors import Error
 from raybuffer.core.memory.machine import Room, room_for_rows
 from raybuffer.core.spec import Spec
+from raybuffer.core.stats import ConsumerStats
 from raybuffer.service.carriers import InMemory, frames
 from raybuffer.service.carriers.sockets import Door, Listener
 from raybuffer.service.cluster.ray_link import RayLink
@@ -63,8 +64,8 @@ class Shard(Host):
     async def introduce(self) -> tuple[Recipe, Spec]:
         return self.recipe, self.recipe.spec if self.shard is None else self.shard.ring.spec
 
-    def export(self, figures: dict[str, float]) -> None:
-        self._exporter.export(figures)
+    def export(self, figures: dict[str, float], consumers: dict[str, ConsumerStats]) -> None:
+        self._exporter.export(figures, consumers)
 
     @cached_property
     def _listening(self) -> asyncio.Future[Any]:

@@ -8,11 +8,13 @@ import numpy as np
 from raybuffer.core.errors import ConfigError, Error, NotReady, SchemaError
 from raybuffer.core.field import nest
 from raybuffer.core.memory.table import State
+from raybuffer.core.ring.census import Census, total
 from raybuffer.core.ring.ids import shards_of
-from raybuffer.core.ring.limit import Census, admits_write, total, why_write_waits
+from raybuffer.core.ring.opening import consumed
+from raybuffer.core.ring.reasons import why_write_waits
 from raybuffer.core.rows.checking import many_values
 from raybuffer.core.rows.chunk import Chunk
-from raybuffer.core.rows.converting import to_ids, to_priorities
+from raybuffer.core.rows.converting import to_ids, to_mask, to_priorities
 from raybuffer.core.rows.encoding import encode
 from raybuffer.core.rows.layout import Layout, layout_from
 from raybuffer.core.rows.soundness import is_sound
@@ -49,6 +51,19 @@ class Changes:
                 self._tally(change, client)
             case p.Take():
                 return self._take(change)
+            case p.Lease():
+                return self._lease(change, client)
+            case p.Acknowledge():
+                ids = to_ids(change.ids)
+                keep = to_mask(change.keep, len(ids), "keep", "sample")
+                return consumed(ring, change.consumer).acknowledge(change.consumer, ids, keep)
+            case p.GiveBack():
+                holder, ids = (client, change.holder), to_ids(change.ids)
+                consumed(ring, change.consumer).give_back(change.consumer, holder, ids)
+            case p.Recall():
+                ring.recall((client, change.holder))
+            case p.KeepTime():
+                ring.keep_time(time.monotonic(), change.dead)
             case p.Declare():
                 self._declare(layout_from(change.layout))
                 return p.spec_text(durable.ring.spec)
@@ -82,13 +97,13 @@ class Changes:
     def _declare(self, layout: Layout) -> None:
         if (ring := self._durable.ring).layout is None:
             self._durable.start(with_layout(ring.spec, layout), ring.state)
-            self._durable.ring.wanted = ring.wanted
+            self._durable.ring.wanted, self._durable.ring.wants = ring.wanted, ring.wants
 
     def _append(self, append: p.Append, client: int) -> p.Stored:
         durable, chunk = self._durable, append.chunk()
         if not is_sound(chunk):
             raise SchemaError("A write's arrays do not fit each other. Nothing was stored.")
-        self._admit(len(chunk), append.elsewhere)
+        self._admit(chunk, append.elsewhere)
         try:
             self._declare(chunk.layout)
             if chunk.layout is not durable.ring.layout:
@@ -114,20 +129,20 @@ class Changes:
             raise SchemaError("An update's arrays do not fit each other. Nothing was stored.")
         return self._durable.ring.update(chunk, is_shared=True)
 
-    def _admit(self, rows: int, elsewhere: Census | None) -> None:
+    def _admit(self, chunk: Chunk, elsewhere: Census | None) -> None:
         ring = self._durable.ring
-        if elsewhere is not None:
-            whole = total([own := ring.census(), elsewhere])
-            if not admits_write(ring.spec, own, whole, rows):
-                raise NotReady(why_write_waits(ring.spec, whole))
-        elif ring.spec.sampler.takes_rows and rows and ring.size + rows > ring.capacity:
-            raise NotReady(why_write_waits(ring.spec, ring.census()))
+        if not ring.takes(chunk, elsewhere):
+            raise NotReady(
+                why_write_waits(ring.spec, total([ring.census(), elsewhere or Census()]))
+            )
 
     def _take(self, take: p.Take) -> p.Samples | None:
         """The rows are in the receipt, so that a repeat gets the same ones."""
         ring = self._durable.ring
-        if not ring.spec.sampler.takes_rows:
-            raise ConfigError("The buffer was reset under this read, and is no longer a queue.")
+        if not ring.spec.sampler.takes_rows or ring.spec.sampler.consumers:
+            raise ConfigError(
+                "The buffer was reset under this read, and is no longer such a queue."
+            )
         if not (samples := min(take.samples, ring.drawable())):
             return None
         reading.check_size(ring, ring.spec.view, samples)
@@ -135,6 +150,20 @@ class Changes:
         ring.state.sampled += samples
         self.meter.drew(selection.ids)
         return reading.copied(ring, ring.spec.view, selection)
+
+    def _lease(self, lease: p.Lease, client: int) -> p.Ids | None:
+        ring = consumed(self._durable.ring, lease.consumer)
+        if lease.version is not None:
+            ring.set_version(lease.version)
+        if ring.layout is None or not 0 < lease.samples <= lease.least <= ring.ready(
+            lease.consumer
+        ):
+            return None
+        ring.layout.select(lease.fields)  # so that a wrong name takes nothing
+        reading.check_size(ring, ring.spec.view, lease.samples)
+        ids = ring.lease(lease.consumer, lease.samples, (client, lease.holder)).ids
+        self.meter.drew(ids)
+        return p.Ids(ids.copy())
 
     def _tally(self, tally: p.Tally, client: int) -> None:
         ring = self._durable.ring

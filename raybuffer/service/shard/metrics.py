@@ -7,6 +7,7 @@ import numpy as np
 from ray.util import metrics
 
 from raybuffer.core.ring.ring import Ring
+from raybuffer.core.stats import ConsumerStats
 
 PREFIX = "raybuffer_"
 TAGS = ("buffer", "shard")
@@ -17,6 +18,7 @@ GAUGES = {
     "insert_rate": "Rows written a second",
     "sample_rate": "Samples drawn a second",
     "sample_age_seconds": "Mean age of the rows drawn lately",
+    "incomplete": "Groups that wait for more rows",
     "restarts": "Times that the shard's process has restarted",
 }
 COUNTERS = {
@@ -27,6 +29,18 @@ COUNTERS = {
     "stale_updates": "Updates for rows already evicted",
     "expired": "Samples that became too old under max_lag",
     "rejected_writes": "Writes that were refused",
+}
+# For each consumer of a queue, named as in `ConsumerStats` after a "consumer_".
+CONSUMER_GAUGES = {
+    "consumer_ready": "Samples that the consumer can read now",
+    "consumer_leased": "Samples that it has read and not acknowledged",
+    "consumer_unfilled": "Samples that lack a field that it reads",
+}
+CONSUMER_COUNTERS = {
+    "consumer_acknowledged": "Samples that the consumer has acknowledged",
+    "consumer_redelivered": "Deliveries to it beyond a sample's first",
+    "consumer_filtered": "Samples that it did not keep",
+    "consumer_dropped": "Samples whose attempts it used up",
 }
 
 _RATE_SECONDS = 5
@@ -77,6 +91,7 @@ class Meter:
             "capacity": ring.capacity,
             "bytes": ring.nbytes,
             "drawable": ring.drawable(),
+            "incomplete": ring.incomplete,
             "insert_rate": max(state.stored - stored, 0) / seconds,
             "sample_rate": max(state.sampled - sampled, 0) / seconds,
             "sample_age_seconds": self._age,
@@ -95,19 +110,39 @@ class Exporter:
     """Hands a meter's figures to Ray."""
 
     def __init__(self, buffer: str, shard: int) -> None:
-        # Ray refuses some characters in a label, and a name is the user's text.
-        label = buffer.encode("unicode_escape").decode()[:255]
-        self._tags = dict(zip(TAGS, (label, str(shard)), strict=True))
-        self._gauges = {k: metrics.Gauge(PREFIX + k, text, TAGS) for k, text in GAUGES.items()}
-        self._counters = {
-            k: metrics.Counter(PREFIX + k, text, TAGS) for k, text in COUNTERS.items()
-        }
-        self._exported: dict[str, float] = {}
+        self._tags = dict(zip(TAGS, (_label(buffer), str(shard)), strict=True))
+        self._own = _Family(GAUGES, COUNTERS, TAGS)
+        self._consumers = _Family(CONSUMER_GAUGES, CONSUMER_COUNTERS, (*TAGS, "consumer"))
 
-    def export(self, figures: dict[str, float]) -> None:
+    def export(self, figures: dict[str, float], consumers: dict[str, ConsumerStats]) -> None:
+        self._own.export(figures, self._tags)
+        for name, stats in consumers.items():
+            own = {f"consumer_{kind}": count for kind, count in vars(stats).items()}
+            self._consumers.export(own, self._tags | {"consumer": _label(name)})
+
+
+class _Family:
+    """Metrics that have the same tags."""
+
+    def __init__(
+        self, gauges: dict[str, str], counters: dict[str, str], tags: tuple[str, ...]
+    ) -> None:
+        self._gauges = {k: metrics.Gauge(PREFIX + k, text, tags) for k, text in gauges.items()}
+        self._counters = {
+            k: metrics.Counter(PREFIX + k, text, tags) for k, text in counters.items()
+        }
+        self._exported: dict[tuple[str, ...], float] = {}
+
+    def export(self, figures: dict[str, float], tags: dict[str, str]) -> None:
         for name, gauge in self._gauges.items():
-            gauge.set(figures[name], self._tags)
+            gauge.set(figures[name], tags)
         for name, counter in self._counters.items():
-            if (growth := figures[name] - self._exported.get(name, 0)) > 0:  # Ray refuses 0
-                counter.inc(growth, self._tags)
-                self._exported[name] = figures[name]
+            series = name, *tags.values()
+            if (growth := figures[name] - self._exported.get(series, 0)) > 0:  # Ray refuses 0
+                counter.inc(growth, tags)
+                self._exported[series] = figures[name]
+
+
+def _label(text: str) -> str:
+    """Ray refuses some characters in a label, and a name is the user's text."""
+    return text.encode("unicode_escape").decode()[:255]

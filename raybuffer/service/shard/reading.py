@@ -1,17 +1,30 @@
 """A shard's answers to reads that take nothing from it."""
 
+import time
+
 import numpy as np
 
 from raybuffer.core.errors import ConfigError
 from raybuffer.core.memory.machine import room_for_rows, size_text
 from raybuffer.core.read.parts import detach
 from raybuffer.core.read.requests import Fetch, fetch, fetched_view, with_slots
+from raybuffer.core.ring.opening import consumed
 from raybuffer.core.ring.ring import Ring
 from raybuffer.core.rows.converting import to_ids
 from raybuffer.core.spec import View, view_for_call
 from raybuffer.core.views.folding import folded
 from raybuffer.core.views.selection import Selection, concatenate
-from raybuffer.service.protocol import Draw, Drawn, Fields, Find, Found, Samples
+from raybuffer.service.protocol import (
+    Arrivals,
+    Draw,
+    Drawn,
+    Fields,
+    Find,
+    Found,
+    Lease,
+    Peek,
+    Samples,
+)
 from raybuffer.service.shared_memory import token_of
 
 
@@ -58,6 +71,19 @@ def find(ring: Ring, request: Find) -> Found:
     view = fetched_view(ring.spec.view, asked)
     check_size(ring, view, len(selection.ids))
     return Found(copied(ring, view, selection, request.fields), answered, evicted)
+
+
+def peek(ring: Ring, request: Peek) -> Arrivals:
+    born = consumed(ring, request.consumer).arrivals(request.consumer, request.samples)
+    return Arrivals(born + (time.time() - time.monotonic()))
+
+
+def leased(ring: Ring, lease: Lease, client: int, ids: np.ndarray) -> Samples | None:
+    queue = consumed(ring, lease.consumer)
+    if queue.layout is None:
+        return None
+    selection = queue.leased(lease.consumer, (client, lease.holder), ids)
+    return copied(ring, ring.spec.view, selection, lease.fields) if len(selection.ids) else None
 
 
 def copied(ring: Ring, view: View, selection: Selection, fields: Fields = None) -> Samples:

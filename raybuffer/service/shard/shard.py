@@ -48,6 +48,7 @@ class Shard:
 
     async def answer(self, call: p.Call) -> p.Reply:
         self._heard.add(call.client)
+        self._keep_time([])
         account = self.durable.receipts.account(call.client, call.first)
         results: list[p.Result] = []
         if len(call.requests) == 1 and isinstance(call.requests[0], p.Vigil):
@@ -60,6 +61,8 @@ class Shard:
                     results.append(frames.from_bytes(account.receipts[number], p.Result))
                 else:
                     results.append(self.apply(request, Ticket(call.client, call.first, number)))
+                if isinstance(request, p.Lease) and isinstance(lent := results[-1], p.Ids):
+                    results[-1] = self._rows_on_lease(request, lent, call.client)
         ring, loss = self.ring, self.durable.loss
         sizes = ring.nbytes // max(ring.size, 1), ring.steps(ring.spec.view)
         return p.Reply(results, ring.census(), *sizes, loss[0] if loss else 0)
@@ -84,12 +87,24 @@ class Shard:
         self._mailbox.expire(self.durable.receipts.accounts)
         if lapse := self.changes.leases.lapsed(self.ring, alive, time.monotonic()):
             self.apply(lapse)
+        accounts = self.durable.receipts.accounts
+        self._keep_time(self.changes.leases.dead_borrowers(self.ring, connected, accounts))
         self.durable.replace_dead_keeper()
         return self.changes.meter.figures(self.ring, self.durable.restarts)
 
     def whereabouts(self, gpu: str | None) -> shared_memory.Whereabouts | str | None:
         table, arena = map(self.durable.region_file, ("table", "arena"))
         return shared_memory.whereabouts(self.ring, table, arena, gpu)
+
+    def _keep_time(self, dead: list[int]) -> None:
+        if dead or self.ring.due <= time.monotonic():
+            self.apply(p.KeepTime(dead))
+
+    def _rows_on_lease(self, lease: p.Lease, lent: p.Ids, client: int) -> p.Result:
+        try:
+            return reading.leased(self.ring, lease, client, lent.ids)
+        except Exception as error:
+            return _failure(error)
 
     def _ask(self, question: p.Message, client: int) -> p.Result:
         try:
@@ -110,6 +125,8 @@ class Shard:
                 return drawn
             case p.Fulfil():
                 self._mailbox.fulfil(question.key, question.value)
+            case p.Peek():
+                return reading.peek(ring, question)
             case p.Find():
                 return reading.find(ring, question)
             case p.Scan():
@@ -120,11 +137,13 @@ class Shard:
                 return p.spec_text(ring.spec)
             case p.Report():
                 figures = changes.meter.figures(ring, self.durable.restarts)
-                return p.Figures(figures | {"written": ring.state.written}, self._stats())
+                figures["written"] = ring.state.written
+                return p.Figures(figures, self._stats(), ring.consumer_stats())
             case p.Renew():
                 changes.leases.renew(client, to_ids(question.streams).tolist(), question.loans)
+                return int(client in ring.borrowers())
             case p.Want():
-                ring.wanted = question.samples and max(ring.wanted, question.samples)
+                ring.want(question.samples, question.consumer)
                 self.changed.notify()
             case p.Enlist():
                 changes.enlisted += question.streams
