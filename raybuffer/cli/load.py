@@ -1,5 +1,6 @@
 """The writers and readers of `raybuffer bench`. Each is a Ray actor that loops in a thread."""
 
+import itertools
 import math
 import threading
 import time
@@ -43,8 +44,10 @@ class Load:
 
     def write(self, replay: "rb.Handle", schema: Schema, chunk: int, seed: int) -> None:
         def calls() -> Iterator[int]:
-            ends = isinstance(replay.spec.view, rb.Episodes | rb.Hindsight)  # or none is drawable
-            rows, writer = loop_of_steps(schema, chunk, seed, ends), replay.writer()
+            view = replay.spec.view
+            ends = isinstance(view, rb.Episodes | rb.Hindsight)  # or none is drawable
+            group = view if isinstance(view, rb.Group) else None
+            rows, writer = loop_of_steps(schema, chunk, seed, ends, group), replay.writer()
             while True:
                 writer.extend(rows)
                 if ends:
@@ -55,10 +58,13 @@ class Load:
 
     def read(self, replay: "rb.Handle", size: int) -> None:
         def calls() -> Iterator[int]:
-            is_prioritized = replay.spec.sampler.uses_priorities
-            for batch in replay.batches(size):
-                if is_prioritized:
+            sampler = replay.spec.sampler
+            readers = [replay.batches(size, consumer=name) for name in sampler.consumers or [None]]
+            for batch in map(next, itertools.cycle(readers)):
+                if sampler.uses_priorities:
                     replay.update_priorities(batch.ids, batch.ids % 7 + 1.0)
+                if sampler.consumers:
+                    replay.ack(batch)
                 yield len(batch)
 
         self._start(calls)

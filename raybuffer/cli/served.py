@@ -17,6 +17,7 @@ from raybuffer.cli.cluster import address_option, join
 from raybuffer.cli.display import counted, json_option, plain, working
 from raybuffer.core import checks
 from raybuffer.core.memory.machine import size_text
+from raybuffer.core.stats import ConsumerStats
 
 ANSWER_SECONDS = 30
 
@@ -99,7 +100,7 @@ def ls(as_json: bool, address: str | None) -> None:
 @json_option
 @address_option
 def stats(name: str, watch: bool, every: float, as_json: bool, address: str | None) -> None:
-    """Show a buffer's size, rates, waits and shards.
+    """Show a buffer's size, rates, waits, consumers and shards.
 
     With both --watch and --json, prints one JSON object a line.
     """
@@ -203,6 +204,7 @@ def _tables(name: str, now: rb.Stats) -> Group:
         ("name", name),
         ("rows", f"{now.size:,} of {now.capacity:,} ({now.size / now.capacity:.0%})"),
         ("drawable", now.drawable),
+        *[("incomplete groups", now.incomplete)] * bool(now.incomplete),
         ("bytes", size_text(now.bytes)),
         ("stored", f"{now.stored:,} ({now.insert_rate:,.0f} a second)"),
         ("sampled", f"{now.sampled:,} ({now.sample_rate:,.0f} a second)"),
@@ -219,4 +221,12 @@ def _tables(name: str, now: rb.Stats) -> Group:
     ]
     header = ("SHARD", "ROWS", "NODE", "PID", "RESTARTS")
     notices = [f"\n{plain(notice)}" for notice in now.notices]
-    return Group(display.table(totals), "", display.table(shards, header), *notices)
+    return Group(
+        display.table(totals), "", *_consumers(now), display.table(shards, header), *notices
+    )
+
+
+def _consumers(now: rb.Stats) -> list[Any]:
+    rows = [(name, *dataclasses.astuple(own)) for name, own in now.consumers.items()]
+    header = "CONSUMER", *(field.name.upper() for field in dataclasses.fields(ConsumerStats))
+    return [display.table(rows, header), ""] if rows else []

@@ -6,6 +6,7 @@ import numpy as np
 
 from raybuffer.core.field import Field, Key, Schema, nest
 from raybuffer.core.rows.layout import layout_of
+from raybuffer.core.views import Group
 
 VARYING_SIZE = 16  # the largest size that an axis marked None gets
 
@@ -20,11 +21,13 @@ DEFAULT_SCHEMA = {
 }
 
 
-def loop_of_steps(schema: Schema, steps: int, seed: int, ends: bool = False) -> dict[str, Any]:
+def loop_of_steps(
+    schema: Schema, steps: int, seed: int, ends: bool = False, group: Group | None = None
+) -> dict[str, Any]:
     """Random steps whose last leads into the first: written over and over, one endless episode.
 
     With `ends`, the last has its end flags set. Stacked frames and next observations overlap as
-    real ones do, so they take as little room.
+    real ones do, so they take as little room. A `group`'s rows come one after another.
     """
     layout, random = layout_of(schema), np.random.default_rng(seed)
     flags = {column.key for column in layout.roles.values()}
@@ -55,4 +58,8 @@ def loop_of_steps(schema: Schema, steps: int, seed: int, ends: bool = False) -> 
             values[column.key] = noise((steps, *shape), dtype)
     for follower, leader in layout.follows.items():
         values[follower] = np.roll(values[leader], -1, 0)
+    if group is not None:
+        key = layout.select((group.by,))[0].key
+        firsts = [values[key][step - step % group.size] for step in range(steps)]
+        values[key] = firsts if isinstance(values[key], list) else np.stack(firsts)
     return nest(values)

@@ -1,6 +1,7 @@
 """What `stats()` reports."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,10 @@ class Stats:
     expired: int = 0  # samples that became too old under max_lag
     incomplete: int = 0  # groups that wait for more rows
     consumers: dict[str, ConsumerStats] = field(default_factory=dict, hash=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Earlier releases' pickles have no `consumers`."""
+        vars(self).update({"consumers": {}} | state)
 
     @property
     def restarts(self) -> int:

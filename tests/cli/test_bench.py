@@ -31,6 +31,16 @@ def test_bench_ends_its_episodes_for_a_view_that_waits_for_them(ray_session, run
     assert results["sampled"]["rate"] > 0
 
 
+def test_bench_reads_groups_as_each_consumer(ray_session, run, config):
+    file = config(
+        "capacity: 256\nschema: {prompt: {shape: [], dtype: str}}\n"
+        "view: {kind: group, size: 8, by: prompt}\n"
+        "sampler: {kind: queue, consumers: {score: prompt, train: null}}"
+    )
+    results = json.loads(run("bench", file, "--seconds", 2, "--batch", 4, "--json").stdout)
+    assert results["sampled"]["rate"] / results["written"]["rate"] == pytest.approx(2 / 8, rel=0.5)
+
+
 def test_warming_up_ends_though_readers_have_emptied_the_queue(pooled, monkeypatch):
     monkeypatch.setattr("raybuffer.cli.bench.STALL_SECONDS", 0.5)
     replay = pooled(rb.Spec(8, sampler=rb.Queue()))
@@ -56,13 +66,17 @@ def test_made_up_steps_fit_a_shipped_config_and_take_the_room_of_real_ones(file)
     spec = rb.load_config(file).spec
     schema = spec.schema or DEFAULT_SCHEMA
     spec = dataclasses.replace(spec, capacity=256, schema=schema, limit=rb.Limit(), storage="cpu")
-    buffer, rows = rb.Buffer(spec), loop_of_steps(schema, 64, seed=0)
+    group = spec.view if isinstance(spec.view, rb.Group) else None
+    buffer, rows = rb.Buffer(spec), loop_of_steps(schema, 64, seed=0, group=group)
     with buffer.writer() as writer:
         for _ in range(4):
             writer.extend(rows)
     needs = rb.footprint(spec)
-    assert buffer.stats().bytes <= (needs.most if spec.max_bytes else 1.1 * needs.expected)
-    assert len(buffer.sample(2)) == 2
+    assert buffer.stats().bytes <= (
+        (needs.most or spec.max_bytes) if spec.max_bytes else 1.1 * needs.expected
+    )
+    for consumer in spec.sampler.consumers or [None]:
+        assert len(buffer.sample(2, consumer=consumer)) == 2
 
 
 def test_made_up_steps_have_text_and_stacks_on_the_last_axis():

@@ -53,6 +53,20 @@ def test_a_buffer_is_served_listed_watched_saved_stopped_and_restored(
     assert 'Serving "unnamed": 35 of 50 rows' in said
 
 
+def test_stats_shows_each_consumers_backlog_and_the_incomplete_groups(ray_session, run):
+    schema = {"prompt": rb.Field((), "int64"), "reward": rb.Field((), "float32", mutable=True)}
+    queue = rb.Queue(consumers={NAME: ["prompt"], "train": None})
+    with rb.serve(rb.Spec(64, schema, rb.Group(2, "prompt"), queue), name="stages") as replay:
+        replay.store({"prompt": [1, 1, 2, 2, 3, 3, 4]})
+        ray.get(replay.sample(1, consumer=NAME))
+        lines = [" ".join(line.split()) for line in run("stats", "stages").stdout.splitlines()]
+        data = json.loads(run("stats", "stages", "--json").stdout)
+    assert "incomplete groups 1" in lines
+    at = lines.index("CONSUMER READY LEASED UNFILLED ACKNOWLEDGED REDELIVERED FILTERED DROPPED")
+    assert lines[at + 1 : at + 3] == [f"{NAME} 2 1 0 0 0 0 0", "train 0 0 3 0 0 0 0"]
+    assert (data["incomplete"], data["consumers"][NAME]["ready"]) == (1, 2)
+
+
 @pytest.mark.parametrize(
     "arguments", [["stats"], ["stop"], ["describe"], ["save", "somewhere"], ["export", "x.npz"]]
 )

@@ -13,13 +13,19 @@ import ray
 from prometheus_client.parser import text_string_to_metric_families
 
 import raybuffer as rb
-from raybuffer.service.shard.metrics import COUNTERS, GAUGES
+from raybuffer.service.shard.metrics import CONSUMER_COUNTERS, CONSUMER_GAUGES, COUNTERS, GAUGES
 from tests.cluster.jobs import ROOT
 from tests.cluster.nodes import eventually
 
 NAME = 'replay "one" {a=b}'
 PREFIX = "ray_raybuffer_"
-SERIES = {PREFIX + name: name for name in GAUGES} | {f"{PREFIX}{n}_total": n for n in COUNTERS}
+
+
+def series_of(gauges, counters):
+    return {PREFIX + name: name for name in gauges} | {f"{PREFIX}{n}_total": n for n in counters}
+
+
+SERIES, CONSUMER_SERIES = series_of(GAUGES, COUNTERS), series_of(CONSUMER_GAUGES, CONSUMER_COUNTERS)
 STEADY = "size", "capacity", "bytes", "stored", "sampled", "stale_updates", "rejected_writes"
 STEADY += ("expired",)
 
@@ -31,13 +37,14 @@ def fetch(node, token):
         return reply.read().decode()
 
 
-def scrape():
+def scrape(consumer=None):
     """The value of each of the buffer's series. One of a restarted shard has an older twin."""
     found = {}
     for node in ray.nodes():
         for family in text_string_to_metric_families(fetch(node, os.environ["RAY_AUTH_TOKEN"])):
             for sample in family.samples:
-                if sample.labels.get("buffer") == NAME and sample.labels["shard"] == "0":
+                labels = (sample.labels.get(each) for each in ("buffer", "shard", "consumer"))
+                if tuple(label or None for label in labels) == (NAME, "0", consumer):
                     found.setdefault(sample.name, []).append(sample.value)
     return {name: sum(values) for name, values in found.items()}
 
@@ -70,7 +77,8 @@ def test_every_metric_is_scraped_and_agrees_with_stats(job):
                 now = {SERIES[name]: value for name, value in scrape().items() if name in SERIES}
                 above_zero.update(name for name in now if now[name] > 0)
                 is_current = all(now.get(name) == getattr(stats, name) for name in STEADY)
-                return is_current and above_zero == {*SERIES.values()} - {"restarts"} and now
+                expected = {*SERIES.values()} - {"restarts", "incomplete"}
+                return is_current and above_zero == expected and now
 
             assert (now := eventually(has_caught_up, 30)), (above_zero, scrape(), stats)
             for name in ("read_wait_seconds", "write_wait_seconds"):
@@ -78,6 +86,30 @@ def test_every_metric_is_scraped_and_agrees_with_stats(job):
 
             os.kill(stats.shards[0].pid, signal.SIGKILL)
             assert eventually(lambda: scrape().get(PREFIX + "restarts") == 1)
+
+
+def test_each_consumers_counts_are_scraped_under_its_name(job):
+    @job
+    def _():
+        schema = {"prompt": rb.Field((), "int64"), "reward": rb.Field((), "float32", mutable=True)}
+        queue = rb.Queue(consumers={NAME: ["prompt"], "train": None}, attempts=2)
+        with rb.serve(rb.Spec(64, schema, rb.Group(2, "prompt"), queue), name=NAME) as replay:
+            replay.store({"prompt": np.arange(19) // 2})
+            for _ in range(2):
+                with replay.batches(1, consumer=NAME) as batches:
+                    next(batches)
+            replay.ack(ray.get(replay.sample(3, consumer=NAME)), keep=[True, False, False])
+            ray.get(replay.sample(1, consumer=NAME))
+            scorer = {"ready": 4, "leased": 1, "unfilled": 0, "acknowledged": 3}
+            scorer |= {"redelivered": 1, "filtered": 2, "dropped": 1}
+
+            def counts(consumer):
+                found = scrape(consumer).items()
+                return {CONSUMER_SERIES[k].removeprefix("consumer_"): count for k, count in found}
+
+            assert eventually(lambda: counts(NAME) == scorer, 30), counts(NAME)
+            assert counts("train") == {"ready": 0, "leased": 0, "unfilled": 6}
+            assert scrape()[PREFIX + "incomplete"] == 1
 
 
 def test_scraping_needs_the_clusters_token(job):
@@ -92,4 +124,4 @@ def test_the_dashboard_and_the_docs_name_every_metric_and_no_other():
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
     queries += [variable["query"] for variable in dashboard["templating"]["list"]]
     for text in (" ".join(queries), (ROOT / "docs/deployment.md").read_text()):
-        assert set(re.findall(r"\bray_raybuffer_\w+", text)) == set(SERIES)
+        assert set(re.findall(r"\bray_raybuffer_\w+", text)) == {*SERIES, *CONSUMER_SERIES}
