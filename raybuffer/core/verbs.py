@@ -78,8 +78,16 @@ class Verbs(Storing):
         Only `fields` are copied. With `newest`, it draws among that many of the newest samples.
         A queue with consumers lends its oldest ready samples to `consumer`, until `ack`.
         """
-        terms: Any = {"beta": beta, "view": view, "device": device, "timeout": timeout}
-        return self._sample(n, **terms, fields=fields, newest=newest, consumer=consumer)
+        return self._sample(
+            n,
+            beta=beta,
+            view=view,
+            device=device,
+            timeout=timeout,
+            fields=fields,
+            newest=newest,
+            consumer=consumer,
+        )
 
     def ack(self, batch: Batch, keep: Any = None) -> Any:
         """*ref*: The batch's consumer is done with it. Gives how many samples awaited that.
