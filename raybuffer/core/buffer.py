@@ -185,7 +185,9 @@ class Buffer(Verbs):
     def _encode(
         self, layout: Layout, values: list[Any], keys: np.ndarray, lanes: np.ndarray
     ) -> Chunk:
-        if not self._is_on_gpu or not len(lanes) or is_on_host(values):
+        # A full queue must see which groups a write is for, before it takes any of it.
+        is_looked_at = self._spec.view.chooses_shards and self._spec.sampler.takes_rows
+        if not self._is_on_gpu or not len(lanes) or is_looked_at or is_on_host(values):
             return encode(layout, on_host(layout, values), keys, lanes, travels=self._is_on_gpu)
         ring, held = self._settled(), None
         is_first = layout is not ring.layout  # these rows are about to set the schema

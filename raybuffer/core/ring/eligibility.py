@@ -3,11 +3,11 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from raybuffer.core.memory.pages import untouched_zeros
+from raybuffer.core.rows.value_bytes import Readable
 
 Array = np.ndarray
 
@@ -53,8 +53,8 @@ class Eligibility(ABC):
         """The oldest of those, in words."""
         return ()
 
-    def awaits(self, chunk: Any) -> bool:
-        """Whether a chunk has a row for one of them."""
+    def awaits(self, rows: Readable) -> bool:
+        """Whether any of these new rows is for one of them."""
         return False
 
     def close_overdue(self, now: float) -> Array:

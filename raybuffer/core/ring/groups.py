@@ -15,7 +15,6 @@ import numpy as np
 
 from raybuffer.core.field import label
 from raybuffer.core.memory.pages import untouched_zeros
-from raybuffer.core.memory.storage import Source
 from raybuffer.core.ring.chains import walk
 from raybuffer.core.ring.eligibility import (
     COVERED,
@@ -26,9 +25,9 @@ from raybuffer.core.ring.eligibility import (
     WAITING,
     Eligibility,
 )
-from raybuffer.core.rows.chunk import CLOSES, OPENS, Chunk
+from raybuffer.core.rows.chunk import CLOSES, OPENS
 from raybuffer.core.rows.layout import Column
-from raybuffer.core.rows.value_bytes import value_bytes, value_shown
+from raybuffer.core.rows.value_bytes import Readable, value_bytes, value_shown
 from raybuffer.core.views.view import Stored
 
 Array = np.ndarray
@@ -69,8 +68,8 @@ class Groups(Eligibility):
             for group in islice(self._open.values(), _MOST_NAMED)
         )
 
-    def awaits(self, chunk: Chunk) -> bool:
-        values = value_bytes(Source.of(chunk), self._column, np.arange(len(chunk)))
+    def awaits(self, rows: Readable) -> bool:
+        values = value_bytes(rows, self._column, np.arange(len(rows.refs)))
         return not self._open.keys().isdisjoint(values)
 
     def append(self, head: int, previous: Array, flags: Array, streams: int, taken: Array) -> Array:

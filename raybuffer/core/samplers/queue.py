@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 
+from raybuffer.core.memory.storage import Source
 from raybuffer.core.native import kernel
 from raybuffer.core.ring.budget import load_of
 from raybuffer.core.ring.census import Census, total
@@ -41,8 +42,8 @@ class QueueRing(Ring):
         own = self.census()
         if elsewhere is None:
             return fullness(own, load) <= 1
-        eligibility = self.eligibility if chunk.layout is self.layout else None
-        load = load._replace(is_awaited=bool(eligibility and eligibility.awaits(chunk)))
+        if self.eligibility and own.incomplete and chunk.layout is self.layout:
+            load = load._replace(is_awaited=self.eligibility.awaits(Source.of(chunk)))
         return queue_takes(self.spec, own, total([own, elsewhere]), load)
 
     def append(self, chunk: Chunk) -> int:
