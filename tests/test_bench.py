@@ -91,6 +91,43 @@ def test_the_algorithms_group_measures_each_of_its_targets(bench, job, pooled, m
     assert {name for name in recorded(job) if ":" in name} == targets | awaited
 
 
+def test_the_pipeline_group_measures_each_target_that_needs_no_peer(bench, tmp_path):
+    printed, figures = run_main(tmp_path / "slice.json", "-g", "pipeline", "-c", "raybuffer")
+    targets = {each.ours for each in bench("targets").TARGETS if "pipeline/" in each.ours}
+    assert targets - set(figures) == {"pipeline/round/time/raybuffer:transferqueue"}
+    assert {"pipeline/round/time/raybuffer", "pipeline/long/time/raybuffer"} <= set(figures)
+    assert "a group, with 10x the groups in flight" in printed
+
+
+def with_first(rows, tokens=None, logprobs=None, reward=None):
+    parts = zip((tokens, logprobs, reward), rows[0], strict=True)
+    return [[old if new is None else new for new, old in parts], *rows[1:]]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "complaint"),
+    [
+        (lambda rows: rows[8:], "56 rows were delivered, of 64"),
+        (lambda rows: rows[:8] + rows[:-8], "wrong tokens"),
+        (lambda rows: rows[1:] + rows[:1], "wrong tokens"),
+        (lambda rows: with_first(rows, tokens=rows[0][0][:-1]), "wrong tokens"),
+        (lambda rows: with_first(rows, logprobs=rows[1][1]), "wrong logprobs"),
+        (lambda rows: with_first(rows, logprobs=rows[0][1].double()), "wrong logprobs"),
+        (lambda rows: with_first(rows, reward=rows[1][2]), "wrong reward"),
+    ],
+    ids=["lost", "repeated", "mixed", "cut", "logprobs", "dtype", "reward"],
+)
+def test_a_round_that_delivers_wrongly_is_refused(bench, spoil, complaint):
+    pipeline = bench("pipeline")
+    case = pipeline.Round(groups=8)
+    case.stamp(sequences := case.sequences(), 1)
+    written = zip(sequences, *pipeline.scores(sequences), strict=True)
+    rows = [[torch.as_tensor(value) for value in row] for row in written][::-1]
+    pipeline.check(sequences, rows)
+    with pytest.raises(RuntimeError, match=complaint):
+        pipeline.check(sequences, spoil(rows))
+
+
 @pytest.mark.parametrize("name", WORKLOADS)
 @pytest.mark.parametrize("streamed", ["raybuffer", "raybuffer-calls"])
 def test_every_served_operation_does_its_work(bench, pooled, monkeypatch, name, streamed):
@@ -221,6 +258,12 @@ def test_a_window_is_not_charged_for_regaining_speed(bench, spend):
     slow_start = iter([3] * 20)
     window = bench("timing").one_window(lambda: spend(next(slow_start, 1)), 10, ramp=20)
     assert window == {"time": pytest.approx(1e6)}
+
+
+def test_single_calls_are_charged_for_neither_the_first_nor_their_checks(bench, spend):
+    costs = iter([50, 1, 3])
+    window = bench("timing").single_calls(lambda: spend(next(costs)), lambda: spend(9), seconds=4)
+    assert window == {"time": pytest.approx(2e6)}
 
 
 def test_a_ratio_is_taken_round_by_round(job):

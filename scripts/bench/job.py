@@ -7,8 +7,9 @@ import sys
 import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
-from timing import in_turns, one_window, window_times
+from timing import in_turns, one_window, single_calls, window_times
 from workloads import WORKLOADS
 
 ROUNDS = 7  # odd, so that a ratio's median is the inverse of its inverse's
@@ -53,6 +54,8 @@ class Job:
 
         A workload checks one read first. The processes of `pids` have their processor time taken.
         """
+        if operation.after_each:
+            return partial(single_calls, operation.run, operation.after_each, length * self.seconds)
         if workload and workload.batch:
             workload.check(operation.run())
 

@@ -13,7 +13,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from contestants import CONTESTANTS
+from contestants import RIVALS
 from timing import ONE_THREAD
 
 from raybuffer.service.cluster.private_ray import quiet_environment
@@ -25,7 +25,7 @@ PATIENCE = 900  # seconds for one job
 PRIVATE_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c"]
 PRIVATE_NETWORK += ['PATH=$PATH:/usr/sbin:/sbin ip link set lo up && exec "$@"', "sh"]
 LIBRARIES = ("cpprb", "dm-reverb", "numba", "numpy", "ray", "stable_baselines3")
-LIBRARIES += ("tensordict", "torch", "torchrl")
+LIBRARIES += ("tensordict", "torch", "torchrl", "TransferQueue")
 
 
 def positive(text):
@@ -71,7 +71,7 @@ class Run:
 
     def job(self, label, function, environment=None, variables=(), private_network=False, **given):
         """The function gets `given`. If that names `rivals`, it gets each one's interpreter."""
-        rivals = {name: CONTESTANTS[name].environment for name in given.get("rivals", ())}
+        rivals = {name: RIVALS[name].environment for name in given.get("rivals", ())}
         try:
             pythons = {each: python_of(each) for each in (environment, *rivals.values())}
         except subprocess.CalledProcessError as error:

@@ -4,6 +4,7 @@ scripts/bench/run                                         # the targets and the 
 scripts/bench/run -g targets                              # the targets alone
 scripts/bench/run -g shards -w prioritized                # one ratio, while tuning
 scripts/bench/run -g algorithms --only mix                # some of that group's cases
+scripts/bench/run -g pipeline -c raybuffer                # that group without its peer
 scripts/bench/run -w control -c raybuffer cpprb           # a slice of the speed table
 scripts/bench/run -c raybuffer raybuffer-oldest           # the newest stack and the oldest
 scripts/bench/run -g growth memory                        # these two run only when named
@@ -17,16 +18,17 @@ import time
 from pathlib import Path
 
 import chart
-from contestants import CONTESTANTS, UNSHARED
+from contestants import CONTESTANTS, RIVALS, UNSHARED
 from launch import OUT, Run, positive
 from report import report, values_of
 from timing import machine
 from workloads import WORKLOADS
 
 TARGET_GROUPS = ("peers", "images", "contended", "shards", "shards-unshared", "away")
-TARGET_GROUPS += ("writers", "processes", "algorithms")
+TARGET_GROUPS += ("writers", "processes", "algorithms", "pipeline")
 USUAL_GROUPS = (*TARGET_GROUPS, "link", "speed", "load", "shapes", "startup")
 GROUPS = ("targets", *USUAL_GROUPS, "growth", "memory")
+GROUP_RIVALS = {"peers": ("torchrl-ray-default", "cpprb"), "pipeline": ("transferqueue",)}
 
 
 def arguments():
@@ -36,7 +38,7 @@ def arguments():
     for name, choices in (
         ("groups", GROUPS),
         ("workloads", WORKLOADS),
-        ("contestants", CONTESTANTS),
+        ("contestants", RIVALS),
     ):
         parser.add_argument(
             f"-{name[0]}",
@@ -47,7 +49,7 @@ def arguments():
             help=", ".join(choices),
         )
     add = parser.add_argument
-    add("--only", default="", help="the cases of growth or algorithms whose names contain this")
+    add("--only", default="", help="a part of a case's name, in growth, algorithms or pipeline")
     add("--seconds", type=positive, default=0.4, help="a timed window; a ratio's scale with it")
     add("--scale", type=positive, default=1.0, help="multiplies the rows held, for a trial")
     add("--blas-threads", type=int, default=1, help="OPENBLAS_NUM_THREADS")
@@ -64,6 +66,8 @@ def arguments():
     given.groups = dict.fromkeys(
         group for name in named for group in (TARGET_GROUPS if name == "targets" else [name])
     )
+    if "speed" in given.groups and "transferqueue" in (given.contestants or ()):
+        parser.error("transferqueue has no place in the speed table: use -g pipeline")
     return given
 
 
@@ -87,8 +91,7 @@ def run_group(run, group, given):
     if group == "growth":
         held = {"raybuffer", "raybuffer-local"} & set(given.contestants or ["raybuffer"])
         what |= {"contestants": sorted(held)}
-    elif group == "peers":
-        rivals = ("torchrl-ray-default", "cpprb")
+    elif rivals := GROUP_RIVALS.get(group):
         what["rivals"] = [name for name in rivals if name in (given.contestants or rivals)]
     what |= {"group": group, "processes": given.processes, "delay": given.delay, "only": given.only}
     variables = UNSHARED if group in ("shards-unshared", "away") else ()

@@ -8,7 +8,7 @@ import sys
 from contextlib import closing, contextmanager, suppress
 from multiprocessing.connection import Connection
 
-from contestants import CONTESTANTS
+from contestants import RIVALS
 from job import Job
 
 
@@ -18,7 +18,7 @@ class Rival:
         with theirs:
             self._process = subprocess.Popen(
                 [python, __file__, contestant, str(theirs.fileno())],
-                env=os.environ | dict(CONTESTANTS[contestant].variables),
+                env=os.environ | dict(RIVALS[contestant].variables),
                 pass_fds=[theirs.fileno()],
             )
         self._pipe = Connection(ours.detach())
@@ -40,7 +40,7 @@ class Rival:
 
 
 def _obey(contestant, pipe):
-    module = importlib.import_module(f"contestants.{CONTESTANTS[contestant].module}")
+    module = importlib.import_module(f"contestants.{RIVALS[contestant].module}")
     while True:
         settings, workload = pipe.recv()
         for operation in module.operations(workload, {contestant}):

@@ -86,6 +86,14 @@ TARGETS = (
     *_algorithm("Episodes with 10x the rows", "episodes-growth", "10x:1x", 1.5),
     *_algorithm("Hindsight with 10x the rows", "hindsight-growth", "10x:1x", 1.5),
     *_algorithm("max_lag with 10x the rows, most expired", "expired-growth", "10x:1x", 1.5),
+    _ratio(
+        "a pipeline round, against TransferQueue",
+        "pipeline/round/time/raybuffer:transferqueue",
+        8,
+        AS_FAST,
+    ),
+    _ratio("a group, with 10x the groups in flight", "pipeline/growth/time/10x:1x", 1.5),
+    _ratio("a group, with 10x the groups incomplete", "pipeline/scattered-growth/time/10x:1x", 1.5),
 )
 
 

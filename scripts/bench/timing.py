@@ -45,6 +45,17 @@ def one_window(operation, seconds, finish=None, pids=(), ramp=0):
     return {"time": cost, "cpu": cost * cores} if pids else {"time": cost}
 
 
+def single_calls(operation, after_each, seconds):
+    """Like `one_window`, for calls that leave nothing to do ahead. The first is a warm-up."""
+    times = []
+    while len(times) < 2 or sum(times[1:]) < seconds:
+        start = time.perf_counter()
+        operation()
+        times.append(time.perf_counter() - start)
+        after_each()
+    return {"time": statistics.fmean(times[1:]) * 1e6}
+
+
 def in_turns(sides, rounds):
     """What each function of a dict gave in each round. Every other round goes backward, so that a
     steady drift favours none of them."""

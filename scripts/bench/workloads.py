@@ -95,6 +95,7 @@ class Operation:
     note: str = ""
     verify: Callable | None = None
     ramp: int = 0  # the calls that it may take to reach full speed after a pause
+    after_each: Callable | None = None  # runs after every call, off the clock
 
 
 def tensors(arrays):

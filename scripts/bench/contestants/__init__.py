@@ -38,3 +38,11 @@ CONTESTANTS = {
     "numpy": Contestant("bare NumPy", "bare"),
     "ray-call": Contestant("an empty Ray call", "served"),
 }
+
+# TransferQueue takes part in the pipeline round alone.
+_ONE_THREAD = (("TQ_NUM_THREADS", "1"), ("TQ_CLIENT_ZMQ_IO_THREADS", "1"))
+RIVALS = CONTESTANTS | {
+    "transferqueue": Contestant(
+        "TransferQueue", "transferqueue", "transferqueue", True, _ONE_THREAD
+    ),
+}
