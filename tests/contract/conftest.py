@@ -1,8 +1,13 @@
 import dataclasses
+import threading
+import time
 
 import pytest
 
-pytest.register_assert_rewrite("tests.contract.histories", "tests.contract.rows", "tests.model")
+pytest.register_assert_rewrite(
+    *(f"tests.contract.{name}" for name in ("histories", "rollout_histories", "rollouts", "rows")),
+    "tests.model",
+)
 
 import raybuffer as rb  # noqa: E402
 from tests.contract.holders import EVERY, HOLDERS, Resolved, as_parameters  # noqa: E402
@@ -55,3 +60,13 @@ def make(request, monkeypatch):
 def make_as(request):
     """A second way of holding a buffer, by name, for tests that move rows between two."""
     return lambda name: Maker(HOLDERS[name], request)
+
+
+@pytest.fixture
+def pass_time(monkeypatch):
+    """Puts a Buffer's clock forward by some seconds. Other threads keep the real time."""
+    real, own, passed = time.monotonic, threading.get_ident(), []
+    monkeypatch.setattr(
+        time, "monotonic", lambda: real() + sum(passed) * (threading.get_ident() == own)
+    )
+    return passed.append

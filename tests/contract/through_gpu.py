@@ -27,6 +27,10 @@ class ThroughGpu(Resolved):
     def update(self, ids, values):
         return super().__getattr__("update")(on_gpu(ids), on_gpu(values))
 
+    def ack(self, batch, keep=None):
+        batch = batch.to("cuda") if isinstance(batch, Batch) else batch
+        return super().__getattr__("ack")(batch, on_gpu(keep))
+
     def epoch_batches(self, *args, **kwargs):
         return [_as_asked(batch, kwargs) for batch in super().epoch_batches(*args, **kwargs)]
 
