@@ -43,8 +43,8 @@ def contents(directory):
 class Saved:
     """A checkpoint, and ways to alter it that keep its checksums true."""
 
-    def __init__(self, path):
-        filled().save(path)
+    def __init__(self, path, make=filled):
+        make().save(path)
         self.path, self.manifest = path, path / "manifest.json"
         self._text = self.manifest.read_text()
         self.data = path / self.body()["data"]
@@ -318,6 +318,42 @@ def test_any_byte_of_an_array_file_may_hold_anything(saved, file):
     def check(at, byte):
         saved.rewrite(path, content[:at] + byte + content[at + 1 :])
         saved.assert_refused_or_usable()
+
+    check()
+
+
+def consumed():
+    buffer = rb.Buffer(rb.Spec(8, view=rb.Group(2, "key"), sampler=rb.Queue(dict.fromkeys("ab"))))
+    buffer.store({"key": [1, 2, 1, 2, 1, 3]})
+    return buffer
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x: x[:-1], lambda x: x[:, :1], lambda x: x.astype(np.int64), None]
+)
+def test_places_that_do_not_fit_the_consumers_are_refused(tmp_path, change):
+    saved = Saved(tmp_path, consumed)
+    arrays = safetensors.numpy.load_file(saved.index)
+    given = arrays.pop("places")
+    saved.rewrite(saved.index, arrays | ({"places": change(given).copy()} if change else {}))
+    saved.assert_refused(saved.index)
+
+
+def test_whatever_its_flags_and_places_a_queue_gives_groups_of_one_value(tmp_path):
+    saved = Saved(tmp_path, consumed)
+    place = st.sampled_from([0, -1, 1, 3, -(2**31), 2**31 - 1])
+
+    @settings(quickly, max_examples=60)
+    @given(flags=st.binary(min_size=6, max_size=6), places=st.tuples(*[place] * 12))
+    def check(flags, places):
+        arrays = {"flags": np.frombuffer(flags, np.uint8), "places": np.int32(places).reshape(6, 2)}
+        saved.rewrite(saved.index, arrays)
+        buffer = rb.Buffer.load(saved.path)
+        for name, consumer in buffer.stats().consumers.items():
+            for _ in range(consumer.ready):
+                batch = buffer.sample(1, consumer=name)
+                assert len(batch["key"][batch.row_ids >= 0].unique()) == 1 == buffer.ack(batch)
+        assert buffer.stats().drawable == 0
 
     check()
 

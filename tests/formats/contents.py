@@ -47,6 +47,18 @@ CHANGING = rb.Spec(
     rb.Episodes(max_length=5),
     limit=rb.Limit(max_lag=1),
 )
+ROLLOUTS = rb.Spec(
+    40,
+    {
+        "t": rb.Field((), "int64"),
+        "prompt": rb.Field((), "str"),
+        "tokens": rb.Field((None,), "int32"),
+        "score": rb.Field((), "float32", mutable=True),
+    },
+    rb.Group(3, "prompt", wait=3600),
+    rb.Queue({"score": ["t", "tokens"], "train": None}, lease=900, attempts=3),
+    max_bytes=100_000,
+)
 PLACEMENT = rb.Placement(2, 0.5, 0.25, "PACK", {"ssd": 1})
 CHECKPOINTS = rb.Checkpoints("series", 60, 3)
 
@@ -70,6 +82,12 @@ def last_axis_step(t):
 
 def text_step(t):
     return {"task": f"tâche\0{t}\udcff", "raw": bytes(t)}
+
+
+def rollouts(*numbers):
+    """Number 72 is for the prompt "tâche 7"."""
+    prompts, tokens = [f"tâche {t // 10}" for t in numbers], [[t] * (1 + t % 3) for t in numbers]
+    return {"t": list(numbers), "prompt": prompts, "tokens": tokens}
 
 
 def transition(t):

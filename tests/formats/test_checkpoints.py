@@ -7,6 +7,8 @@ import ray
 import raybuffer as rb
 from raybuffer.core.checkpoint.manifest import VERSION
 from raybuffer.core.rows.chunk import FIRST
+from tests.contract.holders import Resolved
+from tests.contract.rollouts import counts
 from tests.formats import contents
 from tests.formats.releases import FIXTURES, RELEASES
 
@@ -48,6 +50,43 @@ def test_mutable_values_episodes_and_the_version_open_whole():
     assert (buffer.stats().drawable, buffer.stats().expired) == (1, 1)
     buffer.update(ids[-1:], {"note": [""]})
     assert buffer.stats().drawable == 2
+
+
+@pytest.mark.parametrize("shards", [None, 1, 2])
+def test_groups_and_the_places_of_consumers_open_whole(shards, request):
+    """It has two shards. The groups of prompts 1, which is short, to 6 were whole.
+
+    The scorer did 1 to 4 and kept all but 3. It had 5 on its second lease. The trainer had 1 on
+    lease, and had acknowledged 2. Rollouts 12, 70, 71, 80 and 90 waited for their groups.
+    """
+    path = FIXTURES / "consumers-v4"
+    if shards is None:
+        queue = Resolved(rb.Buffer.load(path))
+    else:
+        queue = Resolved(request.getfixturevalue("pooled")(contents.ROLLOUTS, shards, restore=path))
+
+    assert queue.spec == contents.ROLLOUTS
+    assert (len(queue), queue.stats().incomplete) == (16, 4)
+    assert counts(queue, "score") == {
+        "ready": 2,
+        "acknowledged": 4,
+        "redelivered": 1,
+        "filtered": 1,
+    }
+    assert counts(queue, "train") == {"ready": 2, "unfilled": 2, "acknowledged": 1}
+    batch = queue.sample(2, consumer="train")
+    assert sorted(batch["score"].tolist()) == [[-40, -41, -42], [-10, -11, 0]]
+    for group, numbers in enumerate(batch["t"].tolist()):
+        written = contents.rollouts(*filter(None, numbers))
+        rows = slice(batch.mask[group].sum().item())
+        assert batch["prompt"][group][rows] == written["prompt"]
+        assert [each.tolist() for each in batch["tokens"][group][rows]] == written["tokens"]
+
+    queue.store(contents.rollouts(13, 14, 72, 81, 82, 91, 92))  # to the shards of their groups
+    with queue.batches(6, consumer="score") as batches:
+        firsts = 12, 50, 60, 70, 80, 90
+        assert sorted(next(batches)["t"].tolist()) == [[t, t + 1, t + 2] for t in firsts]
+    assert queue.stats().consumers["score"].dropped == 1  # that was the third attempt at 5
 
 
 @pytest.mark.parametrize("version", range(1, VERSION + 1))
