@@ -29,6 +29,7 @@ def ray_session(pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(pytestconfig.rootpath), prepend=":")  # for tests' own tasks
         patch.setenv("RAY_worker_niceness", "0")  # or a busy test starves the shards
+        patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")  # for the workers that load a model
         private_ray.start(num_cpus=8, object_store_memory=1 << 30)
     yield
     ray.shutdown()

@@ -4,6 +4,7 @@ Collectors race the learner, so a seed does not fix a run. The targets here are 
 both what an agent that learns reaches and what one that does not reaches.
 """
 
+import importlib.util
 import re
 import runpy
 import sys
@@ -18,6 +19,10 @@ from raybuffer.service.client.reader import Reader
 from tests.faults.kills import kill, process_of
 
 EXAMPLES = Path(__file__).parents[1] / "scripts" / "examples"
+
+needs_transformers = pytest.mark.skipif(
+    not importlib.util.find_spec("transformers"), reason="the oldest stack cannot have transformers"
+)
 
 
 @pytest.fixture
@@ -38,8 +43,9 @@ def run(ray_session, monkeypatch, tmp_path):
         ("sac_pendulum.py", "--steps 510"),
         ("apex_cartpole.py", "--updates 1"),
         ("ppo_cartpole.py", "--updates 1"),
+        pytest.param("grpo_text.py", "--updates 2", marks=needs_transformers),
     ],
-    ids=["sac", "apex", "ppo"],
+    ids=["sac", "apex", "ppo", "grpo"],
 )
 def test_an_agent_that_has_not_learned_exits_with_an_error(run, name, arguments):
     with pytest.raises(SystemExit, match="did not learn"):
@@ -90,6 +96,32 @@ def test_ppo_notices_a_row_of_an_older_policy(run, monkeypatch):
     monkeypatch.setattr(rb.Handle, "set_version", lambda replay, version: replay.stats())
     with pytest.raises(SystemExit, match="got a row of an older policy"):
         run("ppo_cartpole.py", "--updates 20")
+
+
+@needs_transformers
+@pytest.mark.timeout(600)
+def test_grpo_learns_and_loses_no_group_to_a_killed_scorer(run, tmp_path, capsys):
+    run("grpo_text.py", "--updates 20 --target 0.3 --kill-scorer")  # untrained, it gets about 0.1
+    output = capsys.readouterr()
+    (counts,) = re.findall(r"Of \d+ groups written.*", output.out)
+    written, trained, *others, lost, redelivered = map(int, re.findall(r"\d+", counts))
+    updates = int(re.findall(r"(\d+)/20 ", output.err)[-1])  # fewer, if it solved the task early
+    assert trained == written - sum(others) == 4 * updates
+    assert (lost, redelivered) == (0, 2)
+    assert (tmp_path / "out" / "grpo_text.png").read_bytes().startswith(b"\x89PNG")
+
+
+@needs_transformers
+def test_grpo_notices_a_lost_group(run, monkeypatch):
+    sample = rb.Handle.sample
+
+    def lose_one_and_sample(replay, n, **options):
+        ray.get(replay.ack(ray.get(sample(replay, 1, **options))))
+        return sample(replay, n, **options)
+
+    monkeypatch.setattr(rb.Handle, "sample", lose_one_and_sample)
+    with pytest.raises(SystemExit, match="do not add up"):
+        run("grpo_text.py", "--updates 2")
 
 
 def test_the_world_model_learns_from_every_worker_and_resumes_from_its_latents(

@@ -16,7 +16,7 @@ PROJECT = tomlkit.parse((ROOT / "pyproject.toml").read_text()).unwrap()["project
 SETUP = (ROOT / "scripts" / "setup-oldest").read_text()
 NEIGHBOURS = runpy.run_path(str(ROOT / "scripts" / "neighbours.py"))["NEIGHBOURS"]
 EXTRAS = {name: each for name, each in PROJECT["optional-dependencies"].items() if name != "dev"}
-NEED_A_NEWER_STACK = {"rllib", "torchrl"}
+NEED_A_NEWER_STACK = {"rllib", "torchrl", "transformers"}
 
 
 def ranges(lines):
