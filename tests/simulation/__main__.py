@@ -7,6 +7,7 @@ import traceback
 
 import torch
 
+from tests.simulation.pipeline.run import PipelineRun
 from tests.simulation.run import Run
 
 
@@ -15,14 +16,16 @@ def main():
     parser.add_argument("--seeds", type=int, default=100, help="how many to run (default: 100)")
     parser.add_argument("--first", type=int, default=0, help="the seed to start from")
     parser.add_argument("--replay", type=int, metavar="SEED", help="run one, and tell its story")
+    parser.add_argument("--pipeline", action="store_true", help="run queues with consumers")
     options = parser.parse_args()
+    kind = PipelineRun if options.pipeline else Run
     torch.set_num_threads(1)
     if options.replay is not None:
-        return replay(options.replay)
+        return replay(kind(options.replay))
     began, failed = time.process_time(), 0
     for seed in range(options.first, options.first + options.seeds):
         try:
-            Run(seed).play()
+            kind(seed).play()
         except Exception as error:
             failed += 1
             print(f"seed {seed}: {type(error).__name__}: {error}"[:300], flush=True)
@@ -31,8 +34,7 @@ def main():
     return bool(failed)
 
 
-def replay(seed):
-    run = Run(seed)
+def replay(run):
     try:
         digest = run.play()
     except Exception:

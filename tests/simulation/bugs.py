@@ -6,10 +6,13 @@ from unittest import mock
 
 import numpy as np
 
+from raybuffer.core.ring import groups
 from raybuffer.core.ring.gate import Gate
 from raybuffer.core.ring.ring import Ring
 from raybuffer.core.ring.trajectories import Trajectories
 from raybuffer.core.rows.chunk import FIRST
+from raybuffer.core.samplers import ledger
+from raybuffer.core.samplers.consumed import ConsumedRing
 from raybuffer.core.views.episodes import Episodes
 from raybuffer.core.write.router import Router
 from raybuffer.core.write.writer import Writer
@@ -21,6 +24,7 @@ from raybuffer.service.client.remote import Remote
 from raybuffer.service.client.sender import Sender
 from raybuffer.service.protocol import Ping, Stored
 from raybuffer.service.shard.changes import Changes
+from raybuffer.service.shard.leases import Leases
 from raybuffer.service.shard.receipts import Receipts
 from raybuffer.service.shard.shard import Shard
 from raybuffer.service.shared_memory import Mapping
@@ -162,3 +166,30 @@ def a_goal_comes_from_the_next_slot(draw_others, trajectories, starts, *rest):
     """As if no two streams were interleaved."""
     found, chosen = draw_others(trajectories, starts, *rest)
     return np.where(found == starts, found, (starts + 1) % len(trajectories.status)), chosen
+
+
+# Groups and consumers
+
+a_dead_reader_keeps_its_samples = mock.patch.object(Leases, "dead_borrowers", lambda *_: [])
+
+
+@_instead_of(groups, "value_bytes")
+def any_consecutive_rows_make_a_group(value_bytes, rows, column, slots):
+    return value_bytes(rows, column, np.zeros_like(slots))
+
+
+@_instead_of(ledger.Ledger, "note")
+def no_wait_for_scores(note, entries, starts, lacks):
+    note(entries, starts, np.zeros_like(lacks))
+
+
+@_instead_of(ConsumedRing, "_end_leases")
+def a_sample_is_lost_with_its_lease(_, ring, entries):
+    ring._drop(np.unique(entries // ring._ledger.width).astype(np.int32))
+
+
+@_instead_of(ledger.Ledger, "undo")
+def a_killed_shard_forgets_its_leases(undo, entries):
+    undo(entries)
+    places = entries._places
+    places[places % ledger._STATES == ledger.LENT] += ledger.RETURNED - ledger.LENT

@@ -13,7 +13,7 @@ from tests.simulation.history import DONE, FAILED, MUTABLE, Asking, samples_in
 from tests.simulation.update_checks import UpdateAudit
 from tests.simulation.workloads import MOST_PREFETCH, MOST_ROWS, MOST_SAMPLES, drain
 
-_ABSENCE = LEASE_SECONDS - RENEW_SECONDS - 1  # that may cost a client its leases
+ABSENCE = LEASE_SECONDS - RENEW_SECONDS - 1  # that may cost a client its leases
 
 
 class Audit:
@@ -48,20 +48,8 @@ class Audit:
         self._check_held(model)
 
     def _check_writes(self):
-        times = Counter(landing.serial for landing in self.ledger.landings)
-        _assert_none("were stored twice", [serial for serial in times if times[serial] > 1])
-        for stream in self.history.streams:
-            for write in dict.fromkeys(step.write for step in stream.steps):
-                stored = [serial for serial in write.serials if serial in times]
-                if write.outcome == FAILED:
-                    _assert_none("were refused, and yet stored", stored)
-                elif write.outcome == DONE:
-                    _assert_none("were acknowledged, and lost", {*write.serials} - {*stored})
-                elif stored and stream.program not in self.killed:
-                    _assert_none("are missing from their write", {*write.serials} - {*stored})
-                if write.ids is not None:
-                    ids = [self.landed[serial].id for serial in write.serials]
-                    assert write.ids == ids, f"A store of {ids} was acknowledged with {write.ids}."
+        writes = {step.write: each.program for each in self.history.streams for step in each.steps}
+        check_writes(writes, self.ledger.landings, self.killed)
         clears = [self.ledger.clears[shard] for shard in range(self.shards)]
         assert set(clears) == {self.history.clears}, f"{self.history.clears} clears made {clears}."
 
@@ -75,7 +63,7 @@ class Audit:
                     continue
                 assert when < stream.closed_at, f"A close left row {serial} open."
                 if when < self.killed.get(program, self.ended_at):
-                    is_excused = program.absent_seconds > _ABSENCE
+                    is_excused = program.absent_seconds > ABSENCE
                     assert is_excused, f"A living writer was cut after row {serial}."
                 if following and following.write.outcome == DONE and not step.is_last:
                     is_told = any("took it for dead" in line for line in program.process.log)
@@ -139,14 +127,14 @@ class Audit:
 
     def _check_queue(self, model):
         times = Counter(each.serial for each, _ in self.history.seen)
-        _assert_none("left the queue twice", [serial for serial in times if times[serial] > 1])
+        assert_none("left the queue twice", [serial for serial in times if times[serial] > 1])
         unseen = [self.landed[serial] for serial in model.samples() if serial not in times]
         takers, dead = self.ledger.takers, {program.client.id for program in self.killed}
         stuck = [each for each in unseen if each.id not in takers and not self._is_cleared(each)]
-        _assert_none("never left the queue", [each.serial for each in stuck])
+        assert_none("never left the queue", [each.serial for each in stuck])
         lost = [each.serial for each in unseen if each.id in takers and takers[each.id] not in dead]
         if len(lost) > self.history.forfeited:
-            _assert_none("left the queue, and reached no caller", lost)
+            assert_none("left the queue, and reached no caller", lost)
         stale = [r.serial for r in model.rows if r.serial not in times and model.has_expired(r)]
         dropped = [x for x in map(self.landed.get, stale) if x.id not in takers]
         least = sum(not self._is_cleared(each) for each in dropped)
@@ -171,8 +159,8 @@ class Audit:
         seen = [each for ref in refs for each in samples_in(self.cluster.get(ref))]
         self._check_samples(self._asked_now(seen, model), model)
         samples, served = model.samples().keys(), {each.serial for each in seen}
-        _assert_none("start no sample", samples - served)
-        _assert_none("start a sample too soon", served - samples)
+        assert_none("start no sample", samples - served)
+        assert_none("start a sample too soon", served - samples)
         if len(samples) >= self.spec.limit.min_size and not self.spec.limit.samples_per_insert:
             self._check_probabilities(model)
 
@@ -182,7 +170,7 @@ class Audit:
             ids = [self.landed[row.serial].id for row in own]
             held = samples_in(self.cluster.get(self.handle.get(ids, list(names))))
             wrong = [x.serial for x, y in zip(own, held, strict=True) if x.values != y.steps[0]]
-            _assert_none("are torn, or lack their last update", wrong)
+            assert_none("are torn, or lack their last update", wrong)
 
     def _check_probabilities(self, model):
         for row in model.rows:
@@ -217,7 +205,7 @@ class Audit:
                 assert balance >= least, f"Readers ran ahead, to a balance of {balance}."
             if after.made > before.made and not after.is_outage:
                 assert balance <= most, f"Writers ran ahead, to a balance of {balance}."
-        if not any(each in self.killed or each.absent_seconds > _ABSENCE for each in readers):
+        if not any(each in self.killed or each.absent_seconds > ABSENCE for each in readers):
             drawn, seen = self.ledger.counts[-1].drawn, len(self.history.seen)
             assert seen <= drawn <= seen + self.history.forfeited, (
                 f"Readers had {seen} samples, and paid for {drawn}."
@@ -233,5 +221,22 @@ class Audit:
         return landing.clears < self.ledger.clears[landing.shard]
 
 
-def _assert_none(what, serials):
+def check_writes(writes, landings, killed):
+    """`writes` has the program that made each."""
+    times, id_of = Counter(each.serial for each in landings), {x.serial: x.id for x in landings}
+    assert_none("were stored twice", [serial for serial in times if times[serial] > 1])
+    for write, program in writes.items():
+        stored = [serial for serial in write.serials if serial in times]
+        if write.outcome == FAILED:
+            assert_none("were refused, and yet stored", stored)
+        elif write.outcome == DONE:
+            assert_none("were acknowledged, and lost", {*write.serials} - {*stored})
+        elif stored and program not in killed:
+            assert_none("are missing from their write", {*write.serials} - {*stored})
+        if write.ids is not None:
+            ids = [id_of[serial] for serial in write.serials]
+            assert write.ids == ids, f"A store of {ids} was acknowledged with {write.ids}."
+
+
+def assert_none(what, serials):
     assert not serials, f"{len(serials)} rows {what}: {sorted(serials)[:12]}."

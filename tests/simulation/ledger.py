@@ -52,6 +52,7 @@ class Ledger:
         self.lapses = {}  # when a shard gave up on a stream, by the stream's last row
         self.takers = {}  # the client that took each of a queue's samples, by its id
         self.taken_at = {}
+        self.leases = Counter()  # by consumer and id, even those that no caller saw
         self.counts = [Counts(0, 0, False)]
         self._newest, self._censuses = {}, {}
         apply = Changes.apply
@@ -76,7 +77,7 @@ class Ledger:
                     self.unfilled |= {serial: id_} if lacks[row] else {}
                 for key, serial in zip(chunk.keys[chunk.lanes].tolist(), serials, strict=True):
                     self._newest[shard, key] = serial
-            case p.Revise():
+            case p.Revise() if ("mark",) in ring.layout.by_key:
                 stamps = dict(each for each in _column(change.chunk(), "mark") if each[0] >= 0)
                 self.revisions.append(Revision(stamps, shard, result, now))
                 for serial in stamps:
@@ -85,6 +86,8 @@ class Ledger:
                 ids = result.selection().ids.tolist()
                 self.takers |= dict.fromkeys(ids, client)
                 self.taken_at |= dict.fromkeys(ids, now)
+            case p.Lease() if result is not None:
+                self.leases.update((change.consumer, id_) for id_ in result.ids.tolist())
             case p.Lapse():
                 self.lapses |= {self._newest[shard, key]: self._world.now for key in change.streams}
             case p.Clear():

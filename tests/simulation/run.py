@@ -63,15 +63,19 @@ class Run:
             self._start()
             self._storm()
             self._heal()
-            ended_at = self.world.now
-            for program in self._programs:
-                program.kill()
-            self.world.sleep(2 * LEASE_SECONDS)  # a repeat of a call may still be on its way
-            audit = Audit(self.cluster, self.history, self.ledger, self._killed, ended_at)
-            audit.check([each.program for each in self._reading], self._writing)
+            facts = self._audit()
+        return hashlib.sha256(repr((self.world.now, self.story, *facts)).encode()).hexdigest()[:16]
+
+    def _audit(self):
+        """Gives what the digest should cover."""
+        ended_at = self.world.now
+        for program in self._programs:
+            program.kill()
+        self.world.sleep(2 * LEASE_SECONDS)  # a repeat of a call may still be on its way
+        audit = Audit(self.cluster, self.history, self.ledger, self._killed, ended_at)
+        audit.check([each.program for each in self._reading], self._writing)
         seen = [sample for sample, _ in self.history.seen]
-        facts = self.world.now, self.story, self.ledger.landings, self.ledger.revisions, seen
-        return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+        return self.ledger.landings, self.ledger.revisions, seen
 
     def _start(self):
         rng, given = self.rng, self._given.get
@@ -79,12 +83,7 @@ class Run:
         spec = given("spec", random_spec(rng, shards))
         self.history, self.ledger = History(spec), Ledger(self.world, self._programs)
         self.world.enter_context(stalls_in_copies(self.world))
-        self.cluster = Cluster(self.world, spec, shards)
-        self._upsets = given("upsets", rng.choice([0, 0.05, 0.25]))
-        weather = given("weather", Weather(*rng.choices([0, 0.01, 0.05, 0.2], [3, 3, 3, 1], k=3)))
-        self.cluster.network.weather = weather
-        self._tell(f"{spec.capacity} rows in {shards} shards: {spec.view}, {spec.sampler}")
-        self._tell(f"{spec.limit}, seed {spec.seed}, {weather}, upsets {self._upsets}")
+        self._serve(spec, shards)
         self._tell(f"fields: {', '.join(self.history.names)}")
         for kind in rng.choices(
             [workloads.Writing, workloads.Storing], [2, 1], k=rng.randint(1, 3)
@@ -97,9 +96,17 @@ class Run:
         if rng.random() < 0.15:
             self._launch(workloads.Clearing)
 
+    def _serve(self, spec, shards):
+        self.cluster = Cluster(self.world, spec, shards)
+        self._upsets = self._given.get("upsets", self.rng.choice([0, 0.05, 0.25]))
+        chances = self.rng.choices([0, 0.01, 0.05, 0.2], [3, 3, 3, 1], k=3)
+        weather = self.cluster.network.weather = self._given.get("weather", Weather(*chances))
+        self._tell(f"{spec.capacity} rows in {shards} shards: {spec.view}, {spec.sampler}")
+        self._tell(f"{spec.limit}, seed {spec.seed}, {weather}, upsets {self._upsets}")
+
     def _launch(self, kind):
         """A reader may share its process, and so its connections, with a writer."""
-        rng, is_reader = self.rng, kind is workloads.Reading
+        rng, is_reader = self.rng, kind.is_reader
         if is_reader and not self._reading and rng.random() < 0.3:
             program = self._programs[0]
         else:
@@ -107,8 +114,8 @@ class Run:
             program = self.cluster.program(f"{kind.__name__} {len(self._programs)}", **options)
             self._programs.append(program)
         workload = kind(self.cluster, self.history, self.ledger, program, self._upsets)
-        callers = {workloads.Reading: self._reading, workloads.Updating: self._updating}
-        callers.get(kind, self._writing)[workload] = program.start(workload.run)
+        others = self._updating if kind is workloads.Updating else self._writing
+        (self._reading if is_reader else others)[workload] = program.start(workload.run)
         self._tell(f"{kind.__name__} starts in {program.process.name}")
         return workload
 

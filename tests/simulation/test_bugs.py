@@ -9,6 +9,8 @@ from tests.simulation import bugs
 from tests.simulation import test_cases as cases
 from tests.simulation.history import schema
 from tests.simulation.network import Weather
+from tests.simulation.pipeline import rollouts
+from tests.simulation.pipeline.run import CONSUMERS, PipelineRun
 from tests.simulation.run import Run
 
 CAUGHT_BY_A_CASE = {
@@ -80,6 +82,16 @@ CAUGHT_BY_THE_AUDIT = {
     "a_goal_comes_from_the_next_slot": ("not of its episode", {"spec": _GOALS}),
 }
 
+_STAGES = rb.Queue(consumers=CONSUMERS[0], attempts=1000)
+_PIPELINE = rb.Spec(64, rollouts.schema(), rb.Group(2, "prompt"), _STAGES)
+CAUGHT_IN_A_PIPELINE = {
+    "a_sample_is_lost_with_its_lease": "never reached the trainer",
+    "no_wait_for_scores": "lacks its own values or scores",
+    "any_consecutive_rows_make_a_group": "mixed or split",
+    "a_killed_shard_forgets_its_leases": "twice on one lease",
+    "a_dead_reader_keeps_its_samples": "after its death",
+}
+
 
 @pytest.mark.parametrize("bug", CAUGHT_BY_THE_AUDIT)
 def test_the_audit_of_random_runs_catches(bug):
@@ -87,6 +99,13 @@ def test_the_audit_of_random_runs_catches(bug):
     with getattr(bugs, bug), pytest.raises(AssertionError, match=complaint):
         for seed in range(50):
             Run(seed, shards=1, **given).play()
+
+
+@pytest.mark.parametrize("bug", CAUGHT_IN_A_PIPELINE)
+def test_the_audit_of_random_pipelines_catches(bug):
+    with getattr(bugs, bug), pytest.raises(AssertionError, match=CAUGHT_IN_A_PIPELINE[bug]):
+        for seed in range(50):
+            PipelineRun(seed, shards=1, spec=_PIPELINE, weather=Weather(), upsets=0).play()
 
 
 @pytest.mark.parametrize("bug", CAUGHT_BY_A_CASE)

@@ -24,6 +24,8 @@ class Workload:
     """`run` goes on until `is_stopping`. `upsets` is the chance of Ctrl-C in a call, and also
     that of standing still in the middle of one while other threads run."""
 
+    is_reader = False
+
     def __init__(self, cluster, history, ledger, program, upsets=0.0):
         self.cluster, self.history, self.program, self.upsets = cluster, history, program, upsets
         self.world, self.rng, self.handle = cluster.world, cluster.world.rng, program.handle
@@ -78,6 +80,10 @@ class Workload:
             return [(update, ref)]
         return []
 
+    def next_or_cancel(self, batches):
+        patience = self.rng.choice([0.0002, 0.002, 0.1, 10])
+        return self.program.run_async(asyncio.wait_for(anext(batches), patience))
+
     def await_lost_refs(self):
         self.handle._sender.wait_below(1, math.inf, None)
 
@@ -102,7 +108,7 @@ class Writing(Workload):
             elif luck < 0.12:
                 with contextlib.suppress(KeyboardInterrupt, rb.NotReady):
                     self.attempt(writer.flush)
-                    _acknowledge(writes)
+                    acknowledge(writes)
             else:
                 writes.append(self._write(writer, chosen, width, key, is_add=luck < 0.8))
             if names and luck < 0.045:
@@ -111,7 +117,7 @@ class Writing(Workload):
             self.rest()
         self.cut(writer.close, streams)
         self.insist(writer.flush)  # a close that timed out is not repeated by another
-        _acknowledge(writes)
+        acknowledge(writes)
         for stream in streams:
             stream.closed_at = self.world.now
 
@@ -210,7 +216,7 @@ class Clearing(Workload):
 class Reading(Workload):
     """By `sample` and by `batches`. Of several readers, only one updates priorities."""
 
-    updates = False
+    is_reader, updates = True, False
     version = -math.inf  # the latest that it has set
 
     def run(self):
@@ -253,7 +259,7 @@ class Reading(Workload):
         prefetch, began = self.rng.choice([None, None, 0, MOST_PREFETCH]), self.world.now
         batches = self.insist(self.handle.batches, n, prefetch=prefetch, timeout=timeout, **asked)
         self.kept.append(batches)
-        read = self.rng.choice([partial(self.attempt, next), self._next_or_cancel])
+        read = self.rng.choice([partial(self.attempt, next), self.next_or_cancel])
         for _ in range(self.rng.randint(1, 20)):
             if self.is_stopping:
                 break
@@ -265,10 +271,6 @@ class Reading(Workload):
         self.insist(batches.close)
         if prefetch and self.spec.sampler.takes_rows:
             self.history.forfeited += (prefetch + 1) * n
-
-    def _next_or_cancel(self, batches):
-        patience = self.rng.choice([0.0002, 0.002, 0.1, 10])
-        return self.program.run_async(asyncio.wait_for(anext(batches), patience))
 
     def _note(self, samples, began):
         asking = Asking(self.program, began, self.world.now, self.version)
@@ -321,7 +323,7 @@ def _shaped(columns, shape):
     return {name: x.tolist() if x.dtype == object else x[()] for name, x in shaped.items()}
 
 
-def _acknowledge(writes):
+def acknowledge(writes):
     for write in writes:
         if write.has_returned:
             write.outcome = DONE
