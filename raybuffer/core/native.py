@@ -12,7 +12,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -29,6 +29,12 @@ def kernel(function: Function) -> Function:
     return cast(Function, numba.njit(cache=_can_cache(), nogil=True, error_model="numpy")(function))
 
 
+def also_for_kernels(function: Function) -> Function:
+    """It stays plain Python, and is compiled into each kernel that calls it."""
+    vars(function)["py_func"] = function  # as a kernel has, for `_imports_digest`
+    return register_jitable(function)
+
+
 @cache
 def _imports_digest(module: str) -> str:
     """Of what other files compile into a module's kernels: intrinsics, kernels and numbers."""
@@ -36,7 +42,7 @@ def _imports_digest(module: str) -> str:
     for name, value in vars(sys.modules[module]).items():
         if isinstance(value, int | float):
             parts.append(f"{name}={value}")
-        elif numba.extending.is_jitted(value):
+        elif callable(value) and hasattr(value, "py_func"):
             called = value.py_func  # whose name stands for what it imports in its turn
             parts += [called.__qualname__, inspect.getsource(sys.modules[called.__module__])]
     return hashlib.sha256("".join(parts).encode()).hexdigest()[:8]

@@ -6,11 +6,12 @@ given back waits for the next value of its size, or until all its block is free.
 
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
 from raybuffer.core.memory.arena import BLOCK
+from raybuffer.core.native import kernel
 from raybuffer.core.rows.chunk import aligned
 
 Array = np.ndarray
@@ -19,13 +20,13 @@ Array = np.ndarray
 _LEAST_CELLS, _LEAST_BYTES = 16, 1 << 20
 
 
-def cell_sizes(sizes: Array, varies: Array) -> Array:
+@kernel
+def cell_size(stored: int, varies: bool) -> int:
     """Sizes that vary are rounded up, by at most an eighth, so that there are few of them."""
-    sizes = aligned(sizes)
-    if not varies.any():
-        return sizes
-    grain = np.where(varies, 1 << np.maximum(np.frexp(sizes)[1].astype(np.int64) - 4, 0), 1)
-    return -(-sizes // grain) * grain
+    size, grain = aligned(stored), 1
+    while varies and 16 * grain <= size:
+        grain *= 2
+    return -(-size // grain) * grain
 
 
 class Cells:
@@ -33,30 +34,33 @@ class Cells:
         """`reserve` gives the offsets and sizes of room for a number of cells of a size."""
         self._reserve = reserve
         self._free: dict[int, array[int]] = defaultdict(lambda: array("q"))
-
-    @property
-    def free_bytes(self) -> int:
-        return sum(size * len(free) for size, free in self._free.items())
+        self.free_bytes = 0
 
     def lacks(self, sizes: Array) -> bool:
-        return any(count > len(self._free[size]) for size, _, count in _by_size(sizes))
+        return any(count > len(self._free[size]) for size, count in _by_size(sizes)[1])
 
     def take(self, sizes: Array) -> Array:
         """The offset of a free cell of each size."""
-        offsets = np.empty(len(sizes), np.int64)
-        for size, where, count in _by_size(sizes):
+        (order, runs), taken = _by_size(sizes), array("q")
+        for size, count in runs:
             free = self._free[size]
             if count > len(free):
                 cells = max(count - len(free), min(_LEAST_CELLS, _LEAST_BYTES // size))
                 starts, room = self._reserve(cells, size).T
                 self._give_runs(starts, room // size, np.full(len(starts), size))
-            offsets[where] = np.frombuffer(free[-count:], np.int64)
+            taken += free[-count:]
             del free[-count:]
+            self.free_bytes -= size * count
+        offsets = np.empty(len(sizes), np.int64)
+        offsets[order] = np.frombuffer(taken, np.int64)
         return offsets
 
     def give(self, offsets: Array, sizes: Array) -> None:
-        for size, where, _ in _by_size(sizes):
-            self._free[size].frombytes(offsets[where].tobytes())
+        order, runs = _by_size(sizes)
+        given, start = array("q", offsets[order].tobytes()), 0
+        for size, count in runs:
+            self._free[size] += given[start : (start := start + count)]
+            self.free_bytes += size * count
 
     def find_gaps(self, offsets: Array, sizes: Array) -> None:
         """Given every cell in use, frees the rest of their blocks, as cells like their own."""
@@ -76,9 +80,17 @@ class Cells:
         self.give(np.repeat(starts, counts) + steps * sizes, sizes)
 
 
-def _by_size(sizes: Array) -> Iterator[tuple[int, Array | slice, int]]:
-    if len(sizes) and sizes.min() == sizes.max():
-        yield sizes.item(0), slice(None), len(sizes)
-        return
-    for size, count in zip(*np.unique(sizes, return_counts=True), strict=True):
-        yield int(size), sizes == size, int(count)
+def _by_size(sizes: Array) -> tuple[Array, list[list[int]]]:
+    """The order that sorts them, and each distinct size with its count."""
+    order = sizes.argsort(kind="stable")
+    return order, _runs(sizes, order).tolist()
+
+
+@kernel
+def _runs(sizes: Array, order: Array) -> Array:
+    runs, count = np.empty((len(sizes), 2), np.int64), 0
+    for at in order:
+        if not count or runs[count - 1, 0] != sizes[at]:
+            runs[count, 0], runs[count, 1], count = sizes[at], 0, count + 1
+        runs[count - 1, 1] += 1
+    return runs[:count]

@@ -6,16 +6,17 @@ last committed update. A recovery points such rows back at their `former` cells.
 """
 
 from collections.abc import Callable
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from raybuffer.core.memory.arena import Arena
-from raybuffer.core.memory.cells import Cells, cell_sizes
+from raybuffer.core.memory.cells import Cells, cell_size
 from raybuffer.core.memory.storage import Storage
-from raybuffer.core.native import barrier
+from raybuffer.core.native import barrier, kernel
 from raybuffer.core.rows.chunk import aligned
-from raybuffer.core.rows.layout import Column, Layout, references_of
+from raybuffer.core.rows.layout import Layout, references_of
 
 Array = np.ndarray
 
@@ -27,10 +28,19 @@ def undo_bytes(layout: Layout) -> int:
     return 8 + 16 * len(layout.mutable_references) if layout.mutable else 0
 
 
+class _Values(NamedTuple):
+    """Those of some references that take any room."""
+
+    filled: Array  # which they are, as flat indices
+    offsets: Array
+    stored: Array
+    sizes: Array  # of their cells
+    nbytes: int  # that they count for
+
+
 class Mutables:
     def __init__(self, storage: Storage, arena: Arena, state: Any) -> None:
         self._storage, self._arena, self._state = storage, arena, state
-        self._columns = storage.layout.mutable
         self._stamps, self._former = storage.arrays["revised"], storage.arrays["former"]
         self._cells, self._nbytes = Cells(self._reserve), 0
         self._least_free = 0  # the bytes of free cells, at their fewest since the last sweep
@@ -43,15 +53,14 @@ class Mutables:
         self.release(self._state.tail)
         if tail <= self._released:
             return self._nbytes
-        return self._nbytes - int(aligned(self._parts(self._released, tail)[..., 1]).sum())
+        return self._nbytes - self._held(self._released, tail).nbytes
 
     def release(self, tail: int) -> None:
         """Frees the cells of the rows before `tail`. Raise the floor before writing to any."""
         if tail > self._released and self._nbytes:
-            parts = self._parts(self._released, tail)
-            filled, sizes = self._sizes(parts, self._columns)
-            self._cells.give(parts[filled, 0], sizes)
-            self._nbytes -= int(aligned(parts[..., 1]).sum())
+            values = self._held(self._released, tail)
+            self._cells.give(values.offsets, values.sizes)
+            self._nbytes -= values.nbytes
         self._released = max(self._released, tail)
 
     def place(self, refs: Array, blobs: Any, layout: Layout) -> tuple[Array, Callable[[], None]]:
@@ -59,13 +68,14 @@ class Mutables:
 
         Gives their new references, and a function that copies them there.
         """
-        parts = refs[:, layout.mutable_parts]
-        filled, sizes = self._sizes(parts, layout.mutable)
+        parts = refs.take(layout.mutable_parts, axis=1)
+        filled, offsets, stored, sizes, nbytes = _values(parts, layout)
+        if not nbytes:
+            return parts, lambda: None
         if self._has_much_free() and self._cells.lacks(sizes):
             self._sweep()
-        (offsets, stored), cells = parts[filled].T.copy(), self._cells.take(sizes)
-        parts[filled, 0] = cells
-        self._nbytes += int(aligned(stored).sum())
+        parts.reshape(-1, 2)[filled, 0] = cells = self._cells.take(sizes)
+        self._nbytes += nbytes
         return parts, self._storage.ready_cells(blobs, offsets, stored, cells)
 
     def revise(self, slots: Array, given: Layout, refs: Array, blobs: Any, is_shared: bool) -> None:
@@ -83,10 +93,9 @@ class Mutables:
         storage.refs[slots[:, None], targets] = refs
         self._state.revisions += 1
 
-        filled, sizes = self._sizes(old, given.columns)
-        self._nbytes -= int(aligned(old[..., 1]).sum())
-        offsets = old[filled, 0]
-        if self._kept is not None:
+        _, offsets, _, sizes, nbytes = _values(old, given)
+        self._nbytes -= nbytes
+        if self._kept is not None and len(self._kept):
             is_kept = _is_among(offsets, self._kept)
             self._retired.append((offsets[is_kept], sizes[is_kept]))
             offsets, sizes = offsets[~is_kept], sizes[~is_kept]
@@ -94,8 +103,7 @@ class Mutables:
 
     def keep(self) -> None:
         """Leaves today's values in their cells until `let_go`, for a checkpoint to read."""
-        offsets = self._parts(self._state.tail, self._state.head)[..., 0]
-        self._kept = np.sort(offsets, axis=None, kind="stable")
+        self._kept = np.sort(self._held(self._state.tail, self._state.head).offsets, kind="stable")
 
     def let_go(self) -> None:
         self._kept = None
@@ -122,16 +130,13 @@ class Mutables:
 
     def _sweep(self) -> None:
         """Gives the arena every block that holds no value, since sizes may drift for good."""
-        parts = self._parts(self._released, self._state.head)
-        filled, sizes = self._sizes(parts, self._columns)
-        offsets, sizes = map(
-            np.concatenate, zip((parts[filled, 0], sizes), *self._retired, strict=True)
-        )
+        _, offsets, _, sizes, nbytes = self._held(self._released, self._state.head)
+        offsets, sizes = map(np.concatenate, zip((offsets, sizes), *self._retired, strict=True))
         self._arena.free_kept()
         self._arena.keep_for_ever(np.stack([offsets, sizes], axis=1))
         self._cells = Cells(self._reserve)
         self._cells.find_gaps(offsets, sizes)
-        self._nbytes, self._least_free = int(aligned(parts[..., 1]).sum()), self._cells.free_bytes
+        self._nbytes, self._least_free = nbytes, self._cells.free_bytes
 
     def _reserve(self, count: int, size: int) -> Array:
         gaps = self._arena.gaps_for(count, size, self._state.tail)
@@ -142,15 +147,31 @@ class Mutables:
             self._storage.arena.will_write(start, start + nbytes)
         return gaps
 
-    def _parts(self, start: int, stop: int) -> Array:
-        slots = np.arange(start, stop) % self._storage.slots
-        return self._storage.refs[slots[:, None], self._storage.layout.mutable_parts]
+    def _held(self, start: int, stop: int) -> _Values:
+        slots, layout = np.arange(start, stop) % self._storage.slots, self._storage.layout
+        return _values(self._storage.refs[slots[:, None], layout.mutable_parts], layout)
 
-    def _sizes(self, parts: Array, columns: list[Column]) -> tuple[Array, Array]:
-        """Which of the values take any room, and the size of each one's cell."""
-        varies = np.array([bool(column.axes) or column.compressed for column in columns])
-        filled = parts[..., 1] > 0
-        return filled, cell_sizes(parts[..., 1], varies)[filled]
+
+def _values(parts: Array, layout: Layout) -> _Values:
+    """`parts` has a reference for each row and each of the layout's mutable fields."""
+    return _Values(*_measure(parts.reshape(-1), _varies(layout)))
+
+
+@lru_cache(maxsize=64)
+def _varies(layout: Layout) -> Array:
+    return np.array([bool(column.axes) or column.compressed for column in layout.mutable])
+
+
+@kernel
+def _measure(words: Array, varies: Array) -> tuple[Array, Array, Array, Array, int]:
+    found, count, nbytes = np.empty((4, len(words) // 2), np.int64), 0, 0
+    for at in range(len(words) // 2):
+        offset, stored = words[2 * at], words[2 * at + 1]
+        if stored > 0:
+            found[0, count], found[1, count], found[2, count] = at, offset, stored
+            found[3, count] = cell_size(stored, varies[at % len(varies)])
+            count, nbytes = count + 1, nbytes + aligned(stored)
+    return found[0, :count], found[1, :count], found[2, :count], found[3, :count], nbytes
 
 
 def _is_among(values: Array, rising: Array) -> Array:

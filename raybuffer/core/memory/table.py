@@ -141,10 +141,8 @@ class Table:
         """Compares a chunk's parts with those of the rows that its streams wrote last."""
         if not chunk.layout.outside:
             return None
-        immutable, changing = chunk.rows.refs, 0
-        if self.mutables:
-            immutable, parts = immutable.copy(), chunk.layout.mutable_parts
-            changing, immutable[:, parts] = int(aligned(immutable[:, parts, 1]).sum()), 0
+        immutable = chunk.rows.refs.copy()
+        changing = _blank(immutable, chunk.layout.mutable_parts)
         blobs = distinct_blobs(immutable)
         homes = np.full(len(blobs.sizes), -1)
         if chunk.layout.shares_parts and last.max(initial=-1) >= 0:
@@ -155,9 +153,8 @@ class Table:
                 theirs = self.storage.comparable_blobs(held)
                 repeats = _find_repeats(refs, chunk.rows.blobs, chunk.lanes, *theirs, twins)
             _share_homes(refs, chunk.lanes, blobs.offsets, held, twins, repeats, homes)
-        rows = blobs.first // chunk.layout.references
-        costs = np.bincount(rows, aligned(blobs.sizes) * (homes < 0), len(chunk))
-        return Arrivals(blobs, homes, costs.astype(np.int64), int(costs.sum()) + changing)
+        costs, nbytes = _costs(blobs.first, blobs.sizes, homes, *immutable.shape[:2])
+        return Arrivals(blobs, homes, costs, nbytes + changing)
 
     def write(self, chunk: Chunk, last: Array, arrivals: Arrivals | None, tail: int) -> Array:
         """Writes rows at the head, over any before `tail`. Gives their predecessors' positions.
@@ -260,8 +257,7 @@ class Table:
         self._spend(slots, costs)
 
     def _spend(self, slots: Array, costs: Array) -> None:
-        self.spent[slots] = self.state.spent + np.cumsum(costs) - costs
-        self.state.spent += int(costs.sum())
+        self.spent[slots], self.state.spent = _running_totals(costs, self.state.spent)
 
     def raise_floor(self, tail: int) -> None:
         """Tells readers, and a later recovery, that the rows before `tail` are gone."""
@@ -304,6 +300,35 @@ def _label(
     for row in range(len(lanes)):
         ids[slot], streams[slot], flags[slot] = new_ids[row], keys[lanes[row]], new_flags[row]
         slot = 0 if slot + 1 == len(ids) else slot + 1
+
+
+@kernel
+def _blank(refs: Array, parts: Array) -> int:
+    """Makes these parts of each row empty. Gives the room that they took."""
+    nbytes = 0
+    for row in range(len(refs)):
+        for part in parts:
+            nbytes, refs[row, part, 1] = nbytes + aligned(refs[row, part, 1]), 0
+    return nbytes
+
+
+@kernel
+def _costs(first: Array, sizes: Array, homes: Array, rows: int, width: int) -> tuple[Array, int]:
+    costs, total = np.zeros(rows, np.int64), 0
+    for blob in range(len(sizes)):
+        if homes[blob] < 0:
+            costs[first[blob] // width] += aligned(sizes[blob])
+            total += aligned(sizes[blob])
+    return costs, total
+
+
+@kernel
+def _running_totals(costs: Array, total: int) -> tuple[Array, int]:
+    """Before each, and after them all."""
+    before = np.empty(len(costs), np.int64)
+    for row, cost in enumerate(costs):
+        before[row], total = total, total + cost
+    return before, total
 
 
 @kernel

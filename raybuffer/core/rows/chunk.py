@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raybuffer.core.native import kernel
+from raybuffer.core.native import also_for_kernels, kernel
 from raybuffer.core.rows.copying import copy_blobs
 from raybuffer.core.rows.layout import ALIGNMENT, Layout
 
@@ -48,12 +48,36 @@ class Blobs(NamedTuple):
 
 
 def distinct_blobs(refs: np.ndarray) -> Blobs:
-    flat = refs.reshape(-1, 2)
-    users = np.flatnonzero(flat[:, 1] > 0)
-    offsets, first, which = np.unique(flat[users, 0], return_index=True, return_inverse=True)
-    return Blobs(offsets, flat[users[first], 1], users[first], users, which)
+    users, offsets, sizes = _named(refs.reshape(-1))
+    return Blobs(*_distinct(users, offsets, sizes, offsets.argsort(kind="stable")))
 
 
+@kernel
+def _named(words: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The references that name a blob, with their offsets and sizes."""
+    found, count = np.empty((3, len(words) // 2), np.int64), 0
+    for user in range(len(words) // 2):
+        found[0, count], found[1, count], found[2, count] = (
+            user,
+            words[2 * user],
+            words[2 * user + 1],
+        )
+        count += words[2 * user + 1] > 0
+    return found[0, :count], found[1, :count], found[2, :count]
+
+
+@kernel
+def _distinct(users: np.ndarray, offsets: np.ndarray, sizes: np.ndarray, order: np.ndarray) -> Any:
+    found, which, count = np.empty((3, len(users)), np.int64), np.empty(len(users), np.int64), 0
+    for at in order:
+        if not count or offsets[at] != found[0, count - 1]:
+            found[0, count], found[1, count], found[2, count] = offsets[at], sizes[at], users[at]
+            count += 1
+        which[at] = count - 1
+    return found[0, :count], found[1, :count], found[2, :count], users, which
+
+
+@also_for_kernels
 def aligned(size: Any) -> Any:
     return (size + (ALIGNMENT - 1)) // ALIGNMENT * ALIGNMENT
 
@@ -64,10 +88,13 @@ def expected_parts(layout: Layout) -> int:
     return sum(aligned(column.nbytes // column.parts) for column in own)
 
 
+@kernel
 def end_to_end(sizes: np.ndarray) -> tuple[np.ndarray, int]:
     """Where blobs of these sizes start when laid in a row, and the room that they take."""
-    room = aligned(sizes)
-    return np.cumsum(room) - room, int(room.sum())
+    starts, total = np.empty(len(sizes), np.int64), 0
+    for blob in range(len(sizes)):
+        starts[blob], total = total, total + aligned(sizes[blob])
+    return starts, total
 
 
 def compact(refs: np.ndarray, blobs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 
 from raybuffer.core.field import label
-from raybuffer.core.memory.pages import untouched_zeros
 from raybuffer.core.ring.census import Backlog, Census
 from raybuffer.core.ring.eligibility import ELIGIBLE, HELD
 from raybuffer.core.rows.chunk import Chunk
-from raybuffer.core.samplers import ledger
-from raybuffer.core.samplers.ledger import Holder, Ledger
+from raybuffer.core.samplers.ledger import DONE, LENT, OWED, RETURNED, Holder, Ledger
 from raybuffer.core.samplers.queue import QueueRing
+from raybuffer.core.samplers.stages import LEASED, READY, SETTLED, Stages
 from raybuffer.core.stats import ConsumerStats
 from raybuffer.core.views.selection import Selection
 
@@ -28,11 +27,13 @@ Array = np.ndarray
 class ConsumedRing(QueueRing):
     """Each public method changes an entry of the ledger at most once, as its undoing needs."""
 
+    _leases_due = math.inf  # no lease ends sooner
+
     # Counts
 
     @property
     def due(self) -> float:
-        return math.inf if self.layout is None else min(super().due, self._ledger.due)
+        return min(super().due, self._leases_due)
 
     def census(self, view: Any = None, newest: int | None = None) -> Census:
         backlogs = {name: self._backlog(name) for name in self._names}
@@ -48,35 +49,40 @@ class ConsumedRing(QueueRing):
     def ready(self, consumer: str) -> int:
         if self.layout is None:
             return 0
-        return self._ledger.counts.item(self._names.index(consumer), ledger.READY)
+        return self._stages.counts.item(self._names.index(consumer), READY)
 
     def arrivals(self, consumer: str, n: int) -> Array:
         """When the consumer's oldest ready samples began to arrive, at most n of them."""
         if not (n := min(n, self.ready(consumer))):
             return np.empty(0)
-        return self.table.born[self._ledger.oldest(self._names.index(consumer), n)]
+        return self.table.born[self._stages.oldest_ready(self._names.index(consumer), n)]
 
     def borrowers(self) -> list[int]:
-        return [] if self.layout is None else np.unique(self._ledger.leases()[1][:, 0]).tolist()
+        if self.layout is None:
+            return []
+        return np.unique(self._ledger.clients(self._stages.leased())).tolist()
 
     def _backlog(self, name: str) -> Backlog:
         if self.layout is None:
             return Backlog(wanted=self.wants.get(name, 0))
         index = self._names.index(name)
-        _, ready, leased, unfilled = self._ledger.counts[index].tolist()
-        lacks = np.flatnonzero(self._needs[index] & (self._ledger.lacking > 0)) if unfilled else ()
-        fields = tuple(label(self.layout.mutable[each].key) for each in lacks)
+        _, ready, leased, unfilled = self._stages.counts[index].tolist()
+        lacking = self._stages.lacking.tolist()
+        fields = tuple(name for at, name in self._needs[index].items() if unfilled and lacking[at])
         return Backlog(ready, leased, unfilled, self.wants.get(name, 0), fields)
 
     # Leases
 
     def lease(self, consumer: str, n: int, holder: Holder) -> Selection:
         """Lends the n oldest ready samples. The caller has seen that there are enough."""
-        index, queue = self._names.index(consumer), self._queue
-        starts = self._ledger.oldest(index, n)
+        index, deadline = self._names.index(consumer), time.monotonic() + self._queue.lease
+        starts = self._stages.oldest_ready(index, n)
         entries = self._ledger.entries(starts, index)
-        self._tally(consumer, redelivered=np.count_nonzero(self._ledger.deliveries(entries)))
-        self._ledger.lend(entries, holder, time.monotonic() + queue.lease)
+        earlier = self._ledger.deliveries(entries)
+        self._tally(consumer, redelivered=np.count_nonzero(earlier))
+        self._ledger.set_terms(entries, holder, deadline)
+        self._move(entries, LENT, earlier + 1)
+        self._leases_due = min(self._leases_due, deadline)
         self.state.sampled += n
         return self.select(starts, 1.0, self.spec.view, self.rng)
 
@@ -91,11 +97,12 @@ class ConsumedRing(QueueRing):
             return 0
         starts, chosen = np.unique(self.locate(ids), return_index=True)
         entries = self._ledger.entries(starts, self._names.index(consumer))
-        counts = (starts >= 0) & self._ledger.was_given(entries)
+        was_given = self._ledger.states(entries) != OWED
+        counts = (starts >= 0) & was_given & (self._stages.of_entries[entries] != SETTLED)
         starts, entries, keep = starts[counts], entries[counts], keep[chosen][counts]
-        self._ledger.move(entries, ledger.DONE, self._ledger.deliveries(entries))
+        self._move(entries, DONE, self._ledger.deliveries(entries))
         self._tally(consumer, acknowledged=len(starts), filtered=np.count_nonzero(~keep))
-        self._drop(starts[~keep | self._ledger.is_done(starts)])
+        self._drop(starts[~keep | self._stages.are_settled(starts)])
         return len(starts)
 
     def give_back(self, consumer: str, holder: Holder, ids: Array) -> None:
@@ -103,30 +110,41 @@ class ConsumedRing(QueueRing):
         if self.layout is not None:
             entries = self._lent(consumer, holder, ids)
             earlier = self._ledger.deliveries(entries) - 1
-            self._ledger.move(entries, np.where(earlier, ledger.RETURNED, ledger.OWED), earlier)
+            self._move(entries, np.where(earlier, RETURNED, OWED), earlier)
             self._tally(consumer, redelivered=-np.count_nonzero(earlier))
             self.state.sampled -= len(entries)
 
     def recall(self, holder: Holder) -> None:
         if self.layout is not None:
-            entries, holders, _ = self._ledger.leases()
-            self._end_leases(entries[(holders == holder).all(axis=1)])
+            self._end_leases(self._ledger.held_by(holder, self._stages.leased()))
 
     def keep_time(self, now: float, dead: Collection[int] = ()) -> None:
         super().keep_time(now)
         if self.layout is not None:
-            entries, holders, deadlines = self._ledger.leases()
-            self._end_leases(entries[(deadlines <= now) | np.isin(holders[:, 0], list(dead))])
-            self._ledger.find_due()
+            entries = self._stages.leased()
+            is_dead = np.isin(self._ledger.clients(entries), list(dead))
+            self._end_leases(entries[is_dead | (self._ledger.deadlines[entries] <= now)])
+            self._find_leases_due()
+
+    def _find_leases_due(self) -> None:
+        self._leases_due = (
+            self._ledger.deadlines[self._stages.leased()].min(initial=math.inf).item()
+        )
+
+    def _move(self, entries: Array, state: Array | int, deliveries: Array) -> None:
+        self._ledger.move(entries, state, deliveries)
+        self._stages.follow(entries)
 
     def _lent(self, consumer: str, holder: Holder, ids: Array) -> Array:
-        starts, (leased, holders, _) = self.locate(ids), self._ledger.leases()
+        starts = self.locate(ids)
         entries = self._ledger.entries(starts[starts >= 0], self._names.index(consumer))
-        return entries[np.isin(entries, leased[(holders == holder).all(axis=1)])]
+        return self._ledger.held_by(holder, entries[self._stages.of_entries[entries] == LEASED])
 
     def _end_leases(self, entries: Array) -> None:
+        if not len(entries):
+            return
         deliveries, attempts = self._ledger.deliveries(entries), self._queue.attempts
-        self._ledger.move(entries, ledger.RETURNED, deliveries)
+        self._move(entries, RETURNED, deliveries)
         starts, consumers = np.divmod(entries[deliveries >= attempts], self._ledger.width)
         starts, chosen = np.unique(starts.astype(np.int32), return_index=True)
         for index in np.unique(consumers[chosen]).tolist():
@@ -158,8 +176,7 @@ class ConsumedRing(QueueRing):
         changed = super().update(chunk, is_shared)
         assert chunk.ids is not None
         slots = self.locate(chunk.ids)
-        starts = np.unique(self._starts[slots[slots >= 0]]) - 1
-        self._note(starts[starts >= 0])
+        self._enter(self._stages.samples_with(slots[slots >= 0]))
         return changed
 
     def places_of(self, slots: Array) -> Array:
@@ -167,7 +184,6 @@ class ConsumedRing(QueueRing):
 
     def _clear_slots(self, slots: Array, chunk: Chunk) -> None:
         super()._clear_slots(slots, chunk)
-        self._starts[slots] = 0
         self._ledger.begin(slots, chunk.places, self._queue.attempts)
 
     def _move_slots(self, slots: Array, to: Array) -> None:
@@ -183,19 +199,12 @@ class ConsumedRing(QueueRing):
         assert self.eligibility is not None
         status = self.eligibility.status[starts]
         if len(starts := starts[(status == ELIGIBLE) | (status == HELD)]):
-            rows = self._rows_of(starts)
-            self._starts[rows[rows >= 0]] = np.repeat(starts + 1, (rows >= 0).sum(axis=1))
-            self._note(starts)
-            self._drop(starts[self._ledger.is_done(starts)])  # restored with fewer consumers
-
-    def _note(self, starts: Array) -> None:
-        rows = self._rows_of(starts)
-        lacks = self.table.storage.unfilled(rows.ravel()).reshape(*rows.shape, len(self._needs.T))
-        self._ledger.note(starts, np.logical_or.reduce(lacks & (rows[..., None] >= 0), axis=1))
+            settled = self._stages.note(self._rows_of(starts))
+            self._drop(settled)  # as after a restore with fewer consumers
 
     def _remove(self, rows: Array, eligible: int) -> None:
         super()._remove(rows, eligible)
-        self._ledger.forget(rows[rows >= 0])
+        self._stages.forget(rows[rows >= 0])
 
     def clear(self) -> None:
         super().clear()
@@ -204,9 +213,9 @@ class ConsumedRing(QueueRing):
 
     def _start_empty(self) -> None:
         super()._start_empty()
-        self._ledger = Ledger(self.table, self._needs)
-        # One more than the first slot of each row's sample, or 0 while that is not whole.
-        self._starts = untouched_zeros((self.table.slots,), np.int32)
+        fields = range(len(self.table.storage.layout.mutable))
+        needs = np.array([[at in own for at in fields] for own in self._needs], bool)
+        self._ledger, self._stages = Ledger(self.table, len(needs)), Stages(self.table, needs)
 
     def _undo(self) -> None:
         super()._undo()
@@ -215,7 +224,7 @@ class ConsumedRing(QueueRing):
     def _rebuild(self) -> None:
         super()._rebuild()
         self._enter(self.table.live_slots())
-        self._ledger.find_due()
+        self._find_leases_due()
 
     @property
     def _queue(self) -> Any:
@@ -226,7 +235,9 @@ class ConsumedRing(QueueRing):
         return list(self._queue.consumers)
 
     @cached_property
-    def _needs(self) -> Array:
+    def _needs(self) -> list[dict[int, str]]:
+        """The mutable fields that each consumer waits for: their numbers and their names."""
         assert self.layout is not None
         named = [self.layout.select(fields) for fields in self._queue.consumers.values()]
-        return np.array([[each in own for each in self.layout.mutable] for own in named], bool)
+        mutable = list(enumerate(self.layout.mutable))
+        return [{at: label(each.key) for at, each in mutable if each in own} for own in named]

@@ -205,7 +205,8 @@ class Remote(Verbs):
             wait.is_cancelled = True
             client.changed.notify()
 
-        promise = self._job("pass_on", on_failure=give_up if has_limit else None)
+        may_be_held = has_limit and isinstance(content, Chunk) and content.ids is None
+        promise = self._job("pass_on", on_failure=give_up if may_be_held else None)
 
         def on_done(outcome: Any) -> None:
             if isinstance(outcome, p.Failure):
