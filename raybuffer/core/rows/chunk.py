@@ -103,9 +103,18 @@ def compact(refs: np.ndarray, blobs: np.ndarray) -> tuple[np.ndarray, np.ndarray
         return refs, NO_BYTES
     found = distinct_blobs(refs)
     starts, total = end_to_end(found.sizes)
-    kept = np.zeros(total, np.uint8)
+    kept, moved = np.empty(total, np.uint8), found.moved(refs, starts)
+    clear_gaps(moved.reshape(-1, 2), kept)
     copy_blobs(blobs, found.offsets, found.sizes, kept, starts)
-    return found.moved(refs, starts), kept
+    return moved, kept
+
+
+@kernel
+def clear_gaps(refs: np.ndarray, blobs: np.ndarray) -> None:
+    """Before blobs are written: their padding must not carry this process's old bytes away."""
+    for offset, size in refs:
+        for byte in range(offset + size, aligned(offset + size) if size > 0 else 0):
+            blobs[byte] = 0
 
 
 class Repeats(NamedTuple):

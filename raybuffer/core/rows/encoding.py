@@ -13,6 +13,7 @@ from raybuffer.core.rows.chunk import (
     Chunk,
     Packed,
     aligned,
+    clear_gaps,
     compact,
     distinct_blobs,
     end_to_end,
@@ -74,22 +75,35 @@ def place_parts(
     """
     refs, total = np.zeros((rows, layout.references, 2), np.int64), 0
     for column in layout.outside:
-        own = refs[:, column.references]
         if column.axes:
             shapes = np.array([value.shape for value in values[column]], np.int64)
-            shapes = shapes.reshape(rows, len(column.shape))
-            sizes = shapes.prod(axis=1) * column.dtype.itemsize
-            starts, room = end_to_end(sizes)
-            own[:, 0, 0], own[:, 0, 1] = starts + total, sizes
-            own[:, 1:, 0] = shapes[:, column.axes]
+            shapes, axes = shapes.reshape(rows, len(column.shape)), np.array(column.axes)
+            total = _place_varying(refs, column.start, total, shapes, axes, column.dtype.itemsize)
         else:
             size = column.nbytes // column.parts
-            step = -(-size // grain) * grain
-            own[..., 0] = total + step * np.arange(rows * column.parts).reshape(rows, column.parts)
-            own[..., 1] = size
-            room = aligned(rows * column.parts * step)
-        total += room
+            total = _place_fixed(refs, column.start, total, column.parts, size, grain)
     return refs, total
+
+
+@kernel
+def _place_varying(
+    refs: np.ndarray, first: int, at: int, shapes: np.ndarray, axes: np.ndarray, itemsize: int
+) -> int:
+    """Lays a field's values from an offset on. Gives the offset after them, as does the next."""
+    for row, shape in enumerate(shapes):
+        size = shape.prod() * itemsize
+        refs[row, first, 0], refs[row, first, 1], at = at, size, at + aligned(size)
+        for index, axis in enumerate(axes):
+            refs[row, first + 1 + index, 0] = shape[axis]
+    return at
+
+
+@kernel
+def _place_fixed(refs: np.ndarray, first: int, at: int, parts: int, size: int, grain: int) -> int:
+    for row in range(len(refs)):
+        for part in range(first, first + parts):
+            refs[row, part, 0], refs[row, part, 1], at = at, size, at + -(-size // grain) * grain
+    return aligned(at)
 
 
 def _parts(
@@ -100,13 +114,14 @@ def _parts(
     first = layout.outside[0]
     if not (travels or layout.references > 1 or first.compressed):  # one plain value, as it lies
         return refs, np.ascontiguousarray(values[first]).reshape(-1).view(np.uint8)
-    has_gaps = travels and refs[..., 1].sum() < total
-    blobs = (np.zeros if has_gaps else np.empty)(total, np.uint8)
+    blobs = np.empty(total, np.uint8)
+    clear_gaps(refs.reshape(-1, 2), blobs)
     for column in layout.outside if rows else ():
         arrays = values[column] if column.axes else [values[column]]
         starts = refs[: len(arrays), column.start, 0].tolist()
         for start, array in zip(starts, arrays, strict=True):
-            np.ndarray(array.shape, array.dtype, blobs, start)[...] = array
+            if array.size:
+                np.ndarray(array.shape, array.dtype, blobs, start)[...] = array
         if column.run:
             stacks = blobs[starts[0] :][: rows * column.nbytes]
             transpose_each(stacks, column.pixels, column.parts, column.run)

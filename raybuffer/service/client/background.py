@@ -11,7 +11,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Coroutine
-from functools import cache, partial
+from functools import cache
 from typing import Any, Generic, TypeVar
 
 Value = TypeVar("Value")
@@ -44,9 +44,14 @@ class Background:
         return task
 
     def block(self, bell: Bell, is_over: Callable[[], bool], seconds: float) -> None:
-        """Holds the calling thread until the bell rings, unless the wait is already over."""
+        """Holds the calling thread until the wait is over, which is asked when the bell rings."""
         rung: queue.SimpleQueue[None] = queue.SimpleQueue()
-        bell.add(wake := partial(rung.put, None))
+
+        def wake() -> None:
+            if is_over():
+                rung.put(None)
+
+        bell.add(wake)
         try:
             if not is_over():
                 rung.get(timeout=seconds)

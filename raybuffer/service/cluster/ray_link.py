@@ -191,14 +191,15 @@ class TaskBackground(Background):
         self.loop, self._tasks, self._link = shared.loop, shared._tasks, link
 
     def block(self, bell: Bell, is_over: Callable[[], bool], seconds: float) -> None:
-        if not _is_plain_task():
-            return super().block(bell, is_over, seconds)
         end = time.monotonic() + seconds
         super().block(bell, is_over, min(seconds, _HOLD_CPU_SECONDS))
-        if not is_over() and (left := end - time.monotonic()) > 0:
-            pause = [self._link.pause(left)]
-            while not (is_over() or self._link.ready(pause, 0.02)) and time.monotonic() < end:
-                continue
+        if is_over() or (left := end - time.monotonic()) <= 0:
+            return
+        if not _is_plain_task():
+            return super().block(bell, is_over, left)
+        pause = [self._link.pause(left)]
+        while not (is_over() or self._link.ready(pause, 0.02)) and time.monotonic() < end:
+            continue
 
 
 def _is_plain_task() -> bool:
