@@ -49,11 +49,7 @@ class Arena:
         return starts, start + total - placed
 
     def _find(self, nbytes: int, tail: int) -> int:
-        first, last = -(-self._cursor // BLOCK), -(-(self._cursor + nbytes) // BLOCK)
-        if last <= len(self._last_user) and (self._last_user[first:last] < tail).all():
-            return self._cursor
-        start = _first_fit(self._last_user, -(-nbytes // BLOCK), tail)
-        return self._cursor if start == first else start * BLOCK
+        return _find(self._last_user, self._cursor, nbytes, tail)
 
     def size_for(self, end: int) -> int:
         """The size to grow to. Steps are small, since memory that is taken stays taken."""
@@ -100,6 +96,15 @@ class Arena:
         if nbytes > self.nbytes:
             added = np.full(-(-nbytes // BLOCK) - len(self._last_user), -1)
             self._last_user = np.concatenate([self._last_user, added])
+
+
+@kernel
+def _find(last_user: np.ndarray, cursor: int, nbytes: int, tail: int) -> int:
+    first, last = -(-cursor // BLOCK), -(-(cursor + nbytes) // BLOCK)
+    if last <= len(last_user) and not _first_fit(last_user[first:last], last - first, tail):
+        return cursor
+    start = _first_fit(last_user, -(-nbytes // BLOCK), tail)
+    return cursor if start == first else start * BLOCK
 
 
 @kernel

@@ -19,6 +19,7 @@ from raybuffer.core.rows.copying import same_bytes
 Array = np.ndarray
 
 NO_VERSION = -(2**62)
+_NOWHERE = np.array([-1])
 
 
 @dataclass(slots=True)
@@ -70,10 +71,7 @@ class Table:
         self.before_overwrite: Callable[[int], None] | None = None
 
     def slots_of(self, start: int, stop: int) -> Array:
-        first = start % self.slots
-        slots = np.arange(first, first + stop - start, dtype=np.int64)
-        slots[self.slots - first :] -= self.slots
-        return slots.astype(np.int32)
+        return slots_between(start, stop, self.slots)
 
     def live_slots(self) -> Array:
         return self.slots_of(self.state.tail, self.state.head)
@@ -109,15 +107,13 @@ class Table:
         parts = self.state.spent - self.spent.item(tail % self.slots)
         return parts + (self.mutables.nbytes(tail) if self.mutables else 0)
 
-    def arena_costs(self, slots: Array) -> Array:
-        """The part of that which each of these rows brought."""
-        parts = self.storage.refs[slots[:, None], self.storage.layout.mutable_parts, 1]
-        return self._immutable_costs(slots) + aligned(parts).sum(axis=1)
+    def arena_cost(self, slots: Array) -> int:
+        """The part of that which these rows brought."""
+        mutable = _blank(self.storage.refs[slots], self.storage.layout.mutable_parts)
+        return int(self._immutable_costs(slots).sum()) + mutable
 
     def _immutable_costs(self, slots: Array) -> Array:
-        is_newest = slots == (self.state.head - 1) % self.slots
-        after = np.where(is_newest, self.state.spent, self.spent[(slots + 1) % self.slots])
-        return after - self.spent[slots]
+        return _steps(self.spent, slots, self.state.head, self.state.spent)
 
     def tail_within(self, tail: int, row_bytes: int, budget: int) -> int:
         """The first position from `tail` on whose rows together take no more than the budget."""
@@ -144,7 +140,7 @@ class Table:
         immutable = chunk.rows.refs.copy()
         changing = _blank(immutable, chunk.layout.mutable_parts)
         blobs = distinct_blobs(immutable)
-        homes = np.full(len(blobs.sizes), -1)
+        homes = _NOWHERE.repeat(len(blobs.sizes))
         if chunk.layout.shares_parts and last.max(initial=-1) >= 0:
             held, refs, twins = self.refs_at(last), chunk.rows.refs, chunk.layout.twins
             if chunk.repeats is not None:  # a queue may have moved or dropped a row since
@@ -237,7 +233,9 @@ class Table:
         if mutables := self.mutables:
             mutables.release(tail)
             cells, write_cells = mutables.place(chunk.rows.refs, chunk.rows.blobs, chunk.layout)
-        if not new.all():  # their owners may be evicted by this very write
+        if (
+            chunk.layout.shares_parts and not new.all()
+        ):  # their owners may be evicted by this very write
             kept = np.stack([homes[~new], blobs.sizes[~new]], axis=1)
             self.arena.pin(kept[None], positions[:1])
         sizes = blobs.sizes[new]
@@ -286,6 +284,14 @@ def last_of_each(slots: Array) -> tuple[Array, Array]:
 
 
 @kernel
+def slots_between(start: int, stop: int, size: int) -> Array:
+    slots, first = np.empty(max(stop - start, 0), np.int32), start % size
+    for row in range(len(slots)):
+        slots[row] = first + row - (size if first + row >= size else 0)
+    return slots
+
+
+@kernel
 def _label(
     ids: Array,
     streams: Array,
@@ -329,6 +335,16 @@ def _running_totals(costs: Array, total: int) -> tuple[Array, int]:
     for row, cost in enumerate(costs):
         before[row], total = total, total + cost
     return before, total
+
+
+@kernel
+def _steps(totals: Array, slots: Array, head: int, last: int) -> Array:
+    """Undoes `_running_totals`, for these slots of a ring."""
+    steps = np.empty(len(slots), np.int64)
+    for row, slot in enumerate(slots):
+        after = (slot + 1) % len(totals)
+        steps[row] = (last if after == head % len(totals) else totals[after]) - totals[slot]
+    return steps
 
 
 @kernel

@@ -33,7 +33,7 @@ def references(source: Source, column: Column, rows: np.ndarray) -> np.ndarray:
 
 
 def shapes_of(column: Column, refs: np.ndarray) -> np.ndarray:
-    shapes = np.tile([size or 0 for size in column.shape], (len(refs), 1))
+    shapes = np.full((len(refs), len(column.shape)), [size or 0 for size in column.shape])
     shapes[:, column.axes] = refs[:, 1:, 0]
     return shapes
 

@@ -17,6 +17,7 @@ from raybuffer.core.ring.eligibility import (
     NO_SLOTS,
     Eligibility,
 )
+from raybuffer.core.rows.chunk import UNFILLED
 from raybuffer.core.rows.layout import Layout
 
 Array = np.ndarray
@@ -60,8 +61,8 @@ class Gate:
         storage = self._storage
         _link(self._links, slots, previous)
         if storage.layout.mutable:
-            self._is_unfilled[slots] = lacking = storage.unfilled(slots).any(axis=1)
-            self._unfilled_rows += int(np.count_nonzero(lacking))
+            parts = storage.layout.mutable_parts
+            self._unfilled_rows += _mark_unfilled(storage.refs, parts, slots, self._is_unfilled)
         if self._least is not None and storage.layout.version is not None:
             self._versions[slots] = storage.column(storage.layout.version, slots).ravel()
 
@@ -75,6 +76,8 @@ class Gate:
             return starts, stale
         self._status[starts] = HELD
         self._count(len(starts), -len(starts))
+        if not len(stale):
+            return self._open(starts), stale
         opened, expired = self._expire(stale)
         return np.concatenate([opened, self._open(starts)]), expired
 
@@ -148,6 +151,17 @@ def _link(links: Links, slots: Array, previous: Array) -> None:
     before = links[2]
     for row, slot in enumerate(slots):
         before[slot] = previous[row] % len(before) if previous[row] >= 0 else -1
+
+
+@kernel
+def _mark_unfilled(refs: Array, parts: Array, slots: Array, is_unfilled: Array) -> int:
+    count = 0
+    for slot in slots:
+        is_unfilled[slot] = False
+        for part in parts:
+            is_unfilled[slot] |= refs[slot, part, 0] == UNFILLED
+        count += is_unfilled[slot]
+    return count
 
 
 @kernel

@@ -15,6 +15,7 @@ import numpy as np
 
 from raybuffer.core.field import label
 from raybuffer.core.memory.pages import untouched_zeros
+from raybuffer.core.native import kernel
 from raybuffer.core.ring.chains import walk
 from raybuffer.core.ring.eligibility import (
     COVERED,
@@ -73,15 +74,14 @@ class Groups(Eligibility):
         return not self._open.keys().isdisjoint(values)
 
     def append(self, head: int, previous: Array, flags: Array, streams: int, taken: Array) -> Array:
-        slots = (head + np.arange(len(flags))) % len(self.status)
-        self.status[slots], self.following[slots], previous[:] = WAITING, -1, -1
-        rows = np.flatnonzero(~taken) if len(taken) else np.arange(len(flags))
+        stored, rows = self._stored, np.arange(len(flags))
+        slots = _begin(self.status, self._links, head, previous)
         if len(taken):
             self.take(slots[taken], samples=0)
-        stored, slots = self._stored, slots[rows]
+            rows, slots, flags = rows[~taken], slots[~taken], flags[~taken]
         born = stored.born[slots].tolist() if len(stored.born) else [0.0] * len(slots)
         values, closed = value_bytes(stored, self._column, slots), []
-        each = zip(rows.tolist(), slots.tolist(), values, flags[rows].tolist(), born, strict=True)
+        each = zip(rows.tolist(), slots.tolist(), values, flags.tolist(), born, strict=True)
         for row, slot, value, flag, since in each:
             if (group := self._open.get(value)) is None:
                 group = self._open[value] = _Open(value, [], since)
@@ -143,3 +143,13 @@ class Groups(Eligibility):
         for slot in group.slots:
             del self._group_of[slot]
             self.status[slot] = COVERED
+
+
+@kernel
+def _begin(status: Array, links: Array, head: int, previous: Array) -> Array:
+    """Makes new rows wait, linked to no other. Gives their slots."""
+    slots = np.empty(len(previous), np.int32)
+    for row in range(len(slots)):
+        slots[row] = slot = (head + row) % len(status)
+        status[slot], links[slot, 0], previous[row] = WAITING, -1, -1
+    return slots

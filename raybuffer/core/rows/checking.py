@@ -87,6 +87,8 @@ def one_value(column: Column, value: Any, keep_tensors: bool = False) -> Any:
     """One row's value of a field, in the field's dtype unless it is kept on a GPU."""
     if value is _LEFT_OUT:
         return np.zeros([size or 0 for size in column.shape], column.dtype)
+    if _is_plain_vector(column, value):
+        return value
     if column.text:
         value = encoded(column.key, column.text, unwrapped(column.key, value))
     is_plain = type(value) is np.ndarray and value.dtype is column.dtype
@@ -104,6 +106,13 @@ def one_value(column: Column, value: Any, keep_tensors: bool = False) -> Any:
         if math.prod(array.shape) * column.dtype.itemsize > MAX_FIELD_BYTES:
             raise refusal(column.key, f"one value is over the limit of {MAX_FIELD_BYTES:,} bytes")
     return array if is_plain else cast(column.key, array, column.dtype)
+
+
+def _is_plain_vector(column: Column, value: Any) -> bool:
+    """As tokens are. It spares each row of them the general checks."""
+    if type(value) is not np.ndarray or value.dtype is not column.dtype or column.text:
+        return False
+    return column.shape == (None,) and value.ndim == 1 and value.nbytes <= MAX_FIELD_BYTES
 
 
 def many_values(
@@ -136,9 +145,12 @@ def many_values(
     assert counted is not None
     for index, column in lacking:
         nothing, count = one_value(column, _LEFT_OUT), math.prod(counted[1])
-        shape = (count, *nothing.shape)
-        values[index] = [nothing] * count if column.axes else np.broadcast_to(nothing, shape)
+        values[index] = [nothing] * count if column.axes else _repeated(nothing, count)
     return counted[1], values
+
+
+def _repeated(value: np.ndarray, count: int) -> np.ndarray:
+    return np.ndarray((count, *value.shape), value.dtype, value, 0, (0, *value.strides))
 
 
 def _fixed(column: Column, value: Any, axes: int, keep_tensors: bool) -> tuple[Any, Any]:
@@ -165,6 +177,9 @@ def _varying(column: Column, value: Any, axes: int, keep_tensors: bool) -> tuple
     if not isinstance(value, list | tuple) and not getattr(value, "ndim", 0):
         entry = column.text.__name__ if column.text else "array"
         raise refusal(column.key, f"expected a list with one {entry} a row, but got {shown(value)}")
+    if axes == 1:
+        arrays = [one_value(column, entry, keep_tensors) for entry in value]
+        return (len(arrays),), arrays
     entries = [_varying(column, entry, axes - 1, keep_tensors) for entry in value]
     inner = {leading for leading, _ in entries} or {(0,) * (axes - 1)}
     if len(inner) > 1:

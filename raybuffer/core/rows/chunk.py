@@ -43,7 +43,7 @@ class Blobs(NamedTuple):
     def moved(self, refs: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         """The references as they read once the blobs lie at these offsets."""
         moved = refs.copy()
-        moved.reshape(-1, 2)[self.users, 0] = offsets[self.which]
+        moved.put(2 * self.users, offsets[self.which])
         return moved
 
 

@@ -122,7 +122,7 @@ class QueueRing(Ring):
         self.eligibility.take(rows, eligible)
         if self._counts_holes:
             self._hole_rows += len(rows)
-            self._hole_bytes += int(self.table.arena_costs(rows).sum())
+            self._hole_bytes += self.table.arena_cost(rows)
 
     # Holes
 
@@ -136,7 +136,7 @@ class QueueRing(Ring):
         status = self.eligibility.status
         if self._counts_holes and self._hole_rows != self.eligibility.gone:  # the view dropped some
             slots = self.table.live_slots()
-            self._hole_bytes = int(self.table.arena_costs(slots[status[slots] == GONE]).sum())
+            self._hole_bytes = self.table.arena_cost(slots[status[slots] == GONE])
             self._hole_rows = self.eligibility.gone
         self._evict(_first_held(status, self.state.tail, self.state.head))
 
@@ -144,7 +144,7 @@ class QueueRing(Ring):
         if self._hole_rows and tail > self.state.tail:
             slots = self.table.slots_of(self.state.tail, tail)
             self._hole_rows -= len(slots)
-            self._hole_bytes -= int(self.table.arena_costs(slots).sum())
+            self._hole_bytes -= self.table.arena_cost(slots)
         super()._evict(tail)
 
     def _needs_compacting(self, rows: int) -> bool:

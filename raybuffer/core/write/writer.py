@@ -239,7 +239,7 @@ class Writer:
                 )
             lanes = self._every_lane + np.int32(lane) if lane else self._every_lane
             if expected and expected[0] < 0:
-                lanes = np.tile(lanes, leading[0])
+                lanes = lanes[None].repeat(leading[0], axis=0).reshape(-1)
             given = None if priorities is None else to_priorities(priorities, leading or (1,))
             if mask is not None:
                 kept = np.flatnonzero(to_mask(mask, len(lanes)))

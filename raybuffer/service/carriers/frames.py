@@ -20,7 +20,7 @@ PREFIX = struct.Struct("<IIQ")
 
 _ALIGNMENT = 16
 _FIRST_READ_BYTES = 1 << 14
-_SMALL_BYTES = 1 << 16  # copying this much is cheaper than sending it apart
+_SMALL_BYTES = 1 << 18  # copying this much is cheaper than sending it apart
 
 
 class BadFrame(ValueError):
@@ -49,7 +49,8 @@ def encode(message: Any, serial: int = 0) -> list[Any]:
             pieces += b"".join(small), np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
             small = []
         small.append(bytes(-array.nbytes % _ALIGNMENT))
-    return [*pieces, b"".join(small)]
+    rest = b"".join(small)
+    return [*pieces, rest] if rest else pieces
 
 
 def to_bytes(message: Any) -> bytes:

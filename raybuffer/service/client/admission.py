@@ -50,7 +50,10 @@ class Admission:
 
     def submit(self, shard: int, change: Any, wait: Wait, first: Any = None) -> asyncio.Future[Any]:
         """`first` is the result of its store's first piece, with which it is admitted."""
-        attempt, previous = _Attempt(self._client.background.loop), self._latest.get(shard)
+        previous = self._latest.get(shard)
+        if not isinstance(change, p.Append) and (previous is None or previous.tried.is_set()):
+            return self._client.connections[shard].ask(change)  # which keeps the order from here
+        attempt = _Attempt(self._client.background.loop)
         work = self._run(attempt, shard, change, previous, self._attempts.get(first), wait)
         attempt.task = self._client.background.spawn(work)
         self._latest[shard] = self._attempts[attempt.result] = attempt

@@ -121,10 +121,12 @@ class Sender:
 
     def _is_below(self, calls: float, nbytes: float) -> bool:
         """What went to a shard that is down counts for little, so that the others get rows."""
+        if (is_idle := self.is_idle) or calls == 1:
+            return is_idle
         count, size = self._unacknowledged()
         if count < calls and size < nbytes:
             return True
-        if calls == 1 or count >= _WHILE_DOWN * calls or size >= _WHILE_DOWN * nbytes:
+        if count >= _WHILE_DOWN * calls or size >= _WHILE_DOWN * nbytes:
             return False
         connections, sent = self._client.connections, list(self._under_way.values())
         stuck = [each for shard, each in sent if connections[shard].failing_since]
@@ -214,14 +216,18 @@ class Sender:
         return result
 
     def _by_owner(self, chunk: Any) -> list[tuple[int, Chunk]]:
+        if self._client.shards == 1:
+            return [(0, chunk)]
         owners = shards_of(chunk.ids, self._client.shards)
-        shards = np.unique(owners[chunk.ids != -1]).tolist() if self._client.shards > 1 else []
+        shards = np.unique(owners[chunk.ids != -1]).tolist()
         if len(shards) < 2:
             return [(shards[0] if shards else self._client.lead(), chunk)]
         return [(shard, chunk.take(np.flatnonzero(owners == shard))) for shard in shards]
 
     def _by_sample(self, change: Any) -> list[tuple[int, Any]]:
         """Divides a change whose arrays have an entry for each sample."""
+        if self._client.shards == 1:
+            return [(0, change)]
         owners = shards_of(change.ids, self._client.shards)
         arrays = {k: v for k, v in asdict(change).items() if isinstance(v, np.ndarray)}
         return [
@@ -297,7 +303,7 @@ def _note_open(streams: set[int], append: p.Append, spec: Spec) -> None:
 def _in_parts(chunk: Chunk, spec: Spec, shards: int) -> list[Chunk]:
     """Parts that a queue can take as it drains."""
     most = max(spec.capacity // shards // 4, 1)
-    starts = np.arange(0, len(chunk), most)
+    starts: Any = range(0, len(chunk), most)
     if spec.max_bytes is not None and len(chunk):
         # A row that ends in another quarter of the budget than the last begins a part.
         quarters = np.cumsum(row_costs(spec, chunk)) // max(spec.max_bytes // shards // 4, 1)

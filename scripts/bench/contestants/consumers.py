@@ -50,7 +50,7 @@ class Client:
 
     def score(self, reads):
         changes = []
-        with self._replay.batches(READ // GROUP, consumer="score") as batches:
+        with self._replay.batches(READ // GROUP, consumer="score", prefetch=1) as batches:
             for batch in islice(batches, reads):
                 sequences = [tokens.numpy() for tokens in chain(*batch["tokens"])]
                 logprobs, rewards = pipeline.scores(sequences)
@@ -61,7 +61,7 @@ class Client:
 
     def train(self, reads):
         read, acks = [], []
-        with self._replay.batches(READ // GROUP, consumer="train") as batches:
+        with self._replay.batches(READ // GROUP, consumer="train", prefetch=1) as batches:
             for batch in islice(batches, reads):
                 read.append(batch)
                 acks.append(self._replay.ack(batch))
