@@ -71,7 +71,7 @@ class Table:
         self.before_overwrite: Callable[[int], None] | None = None
 
     def slots_of(self, start: int, stop: int) -> Array:
-        return slots_between(start, stop, self.slots)
+        return _slots_between(start, stop, self.slots)
 
     def live_slots(self) -> Array:
         return self.slots_of(self.state.tail, self.state.head)
@@ -284,7 +284,7 @@ def last_of_each(slots: Array) -> tuple[Array, Array]:
 
 
 @kernel
-def slots_between(start: int, stop: int, size: int) -> Array:
+def _slots_between(start: int, stop: int, size: int) -> Array:
     slots, first = np.empty(max(stop - start, 0), np.int32), start % size
     for row in range(len(slots)):
         slots[row] = first + row - (size if first + row >= size else 0)

@@ -1,6 +1,8 @@
 """A straggler at the tail of a queue does not make its memory grow, however much passes it."""
 
+import gc
 import os
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -45,6 +47,12 @@ class Pipeline:
             assert all(row.equal(-score) for row, score in zip(tokens, scores, strict=True))
         assert self.get(self.handle.ack(batch)) == len(batch.ids)
 
+    def round(self, number):
+        """One of its groups is filtered out."""
+        self.generate([number * GROUPS + row % GROUPS for row in range(GROUPS * SIZE)])
+        self.score(GROUPS, np.arange(GROUPS) != 1)
+        self.finish(self.take(GROUPS - 1, "train"))
+
     def mapped(self):
         """The pages that the shards' rows and bookkeeping have ever touched."""
         kept = [shard.server.host.shard.durable.files for shard in self.cluster.shards]
@@ -83,13 +91,11 @@ def straggle(pipeline, how):
 def test_memory_is_flat_while_the_oldest_group_waits(how, shards, bounds):
     spec = rb.Spec(schema=FIELDS, view=rb.Group(SIZE, "prompt"), sampler=QUEUE, **bounds)
     with served(spec, shards) as cluster:
-        pipeline, keep, marks = Pipeline(cluster), np.arange(GROUPS) != 1, []
+        pipeline, marks = Pipeline(cluster), []
         see_through = straggle(pipeline, how)
         alone = cluster.get(pipeline.handle.stats()).bytes
         for number in range(1, ROUNDS + 1):
-            pipeline.generate([number * GROUPS + row % GROUPS for row in range(GROUPS * SIZE)])
-            pipeline.score(GROUPS, keep)
-            pipeline.finish(pipeline.take(GROUPS - 1, "train"))
+            pipeline.round(number)
             if number % (ROUNDS // 2) == 0:
                 marks.append((pipeline.mapped(), pipeline.passed))
                 assert cluster.get(pipeline.handle.stats()).bytes == alone
@@ -99,3 +105,27 @@ def test_memory_is_flat_while_the_oldest_group_waits(how, shards, bounds):
         pipeline.finish(batch := see_through())
         assert batch["prompt"].tolist() == [[-1] * SIZE]
         assert cluster.get(pipeline.handle.stats()).bytes == 0
+
+
+def heap():
+    """What the package's own lines have allocated, and still hold."""
+    gc.collect()
+    own = tracemalloc.Filter(True, f"{os.path.dirname(rb.__file__)}/*")
+    return sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces([own]).traces)
+
+
+def test_the_heap_is_flat_while_the_oldest_group_waits(request):
+    spec = rb.Spec(32, FIELDS, view=rb.Group(SIZE, "prompt"), sampler=QUEUE)
+    request.addfinalizer(tracemalloc.stop)
+    with served(spec) as cluster:
+        pipeline, marks = Pipeline(cluster), []
+        straggle(pipeline, "incomplete")
+        pipeline.round(0)
+        tracemalloc.start()
+        for number in range(1, ROUNDS + 1):
+            pipeline.round(number)
+            if number % (ROUNDS // 2) == 0:
+                cluster.world.sleep(5)  # until the last replies are let go
+                marks.append(heap())
+    # Less than one small array for each group. Bounded caches are still filling.
+    assert marks[1] - marks[0] < 50 * GROUPS * ROUNDS // 2
