@@ -135,18 +135,23 @@ def test_what_no_caller_saw_uses_no_attempt(shards):
             cluster.world.sleep(1)
             assert counts(cluster, handle)["leased"] > 1
             handle.ack(batch)  # which must not be overtaken by the close
-        for delay in range(12):
+        waiting, acknowledged, cancelled = GROUPS[1:], 1, 0
+        for delay in range(48):
             ref = handle.sample(3, consumer="train", timeout=1)
-            cluster.world.sleep(delay * 2e-4)
+            cluster.world.sleep(delay * 5e-5)
             ref.call.cancel()
-            with contextlib.suppress(Cancelled):
+            try:
                 batch = cluster.get(ref)
-                break
+            except Cancelled:
+                cancelled += 1
+            else:  # the value won the race, so new groups take its place
+                assert groups_in(batch) == waiting
+                acknowledged += cluster.get(handle.ack(batch))
+                waiting = [[serial + 6 for serial in group] for group in waiting]
+                store(cluster, handle, range(waiting[0][0], waiting[-1][-1] + 1))
             cluster.world.sleep(1)
-            assert counts(cluster, handle) == {"ready": 3, "acknowledged": 1}
-        else:
-            batch = take(cluster, handle, 3)
-        assert delay > 1 and groups_in(batch) == GROUPS[1:]
+            assert counts(cluster, handle) == {"ready": 3, "acknowledged": acknowledged}
+        assert cancelled > 1 and groups_in(take(cluster, handle, 3)) == waiting
 
 
 @any_shards
