@@ -23,7 +23,7 @@ from raybuffer.core.read.batches import Batches
 from raybuffer.core.read.parts import Part
 from raybuffer.core.read.requests import Delivery, Fetch, fetch, fetched_view, with_slots
 from raybuffer.core.read.scanning import Scanned, scan
-from raybuffer.core.ring.budget import check_write_bytes
+from raybuffer.core.ring.budget import check_write_load
 from raybuffer.core.ring.census import Census
 from raybuffer.core.ring.direct import allows_direct, store_directly
 from raybuffer.core.ring.ids import leap_from
@@ -185,8 +185,10 @@ class Buffer(Verbs):
     def _encode(
         self, layout: Layout, values: list[Any], keys: np.ndarray, lanes: np.ndarray
     ) -> Chunk:
-        # A full queue must see which groups a write is for, before it takes any of it.
-        is_looked_at = self._spec.view.chooses_shards and self._spec.sampler.takes_rows
+        # A full queue, or a stale group, must see which groups a write is for before it lands.
+        spec = self._spec
+        may_look = spec.sampler.takes_rows or spec.limit.max_lag is not None
+        is_looked_at = spec.view.chooses_shards and may_look
         if not self._is_on_gpu or not len(lanes) or is_looked_at or is_on_host(values):
             return encode(layout, on_host(layout, values), keys, lanes, travels=self._is_on_gpu)
         ring, held = self._settled(), None
@@ -224,7 +226,7 @@ class Buffer(Verbs):
     def _apply(self, chunk: Chunk) -> int:
         if self._spec.sampler.takes_rows and len(chunk):
             check_write_size(self._spec, 1, len(chunk))
-            check_write_bytes(self._spec, 1, chunk)
+            check_write_load(self._spec, 1, chunk)
             if not self._ring.takes(chunk, elsewhere=Census()):
                 raise NotReady(why_write_waits(self._spec, self._ring.census()))
         return self._ring.append(chunk)

@@ -57,6 +57,8 @@ class RolloutModel:
         self.totals = {name: Counter() for name in self.consumers}
 
     def store(self, rows):
+        counts = Counter(row.prompt for row in rows)
+        self._give_up_stale({prompt for prompt, n in counts.items() if n % self.size == 0})
         while len(self.rows) + len(rows) > self.spec.capacity:
             self._evict(self.rows.pop(0))
         for row in rows:
@@ -75,6 +77,8 @@ class RolloutModel:
         return len({row for row in rows if row in self.rows})
 
     def set_version(self, version):
+        if version > self.version:
+            self._give_up_stale({row.prompt for row in self.rows})
         self.version = max(self.version, version)
         self._expire()
 
@@ -153,10 +157,18 @@ class RolloutModel:
         if not sample.rows:
             self.samples.remove(sample)
 
-    def _expire(self):
+    def _has_stale_row(self, sample):
         lag = self.spec.limit.max_lag
-        for sample in self.whole() if lag is not None else ():
-            if min(row.policy for row in sample.rows) < self.version - lag:
+        return lag is not None and min(row.policy for row in sample.rows) < self.version - lag
+
+    def _give_up_stale(self, prompts):
+        for sample in self.incomplete():
+            sample.is_closed = sample.rows[0].prompt in prompts and self._has_stale_row(sample)
+        self._expire()
+
+    def _expire(self):
+        for sample in self.whole():
+            if self._has_stale_row(sample):
                 sample.is_stale, self.expired = True, self.expired + 1
                 if self.spec.sampler.takes_rows:
                     self.remove(sample)

@@ -144,7 +144,8 @@ def test_an_update_may_pass_max_bytes_and_evicts_nothing(make):
 def test_incomplete_groups_that_fill_max_bytes_still_get_their_rows(make):
     buffer = make(64, ROLLOUT, view=PAIRS, sampler=ALONE, max_bytes=FOUR_LONG_ROWS)
     buffer.store(rollouts(10, 20, 30, 40, length=LONG))
-    assert "prompt=1 has 1 of 2 rows" in why_write_waits(buffer, rollouts(50, length=LONG))
+    message = why_write_waits(buffer, rollouts(50, length=LONG))
+    assert "prompt=1 has 1 of 2 rows" in message and "so raise max_bytes" in message
     buffer.store(rollouts(21, length=LONG))
     assert drain(buffer, "train") == [[20, 21]]
 

@@ -93,6 +93,15 @@ def test_a_full_queue_that_can_be_read_takes_no_more(make, queue):
 
 
 @held_by(*UNSHARDED)
+def test_with_a_wait_a_full_queue_takes_writes_that_only_add_to_incomplete_groups(make, queue):
+    buffer = make(4, ROLLOUT, view=rb.Group(2, "prompt", HOUR), sampler=queue)
+    buffer.store(rollouts(10, 11, 20, 30))
+    assert "holds 4 rows of 4" in why_write_waits(buffer, rollouts(21, 40))
+    buffer.store(rollouts(21, 31))
+    assert take(buffer, 3) == [[10, 11], [20, 21], [30, 31]]
+
+
+@held_by(*UNSHARDED)
 def test_a_full_queue_takes_more_for_a_reader_that_waits_for_more(make, queue):
     buffer = make(4, ROLLOUT, view=PAIRS, sampler=queue)
     buffer.store(rollouts(10, 11, 20, 30))
@@ -171,6 +180,28 @@ def test_a_stale_incomplete_group_expires_once_it_is_whole(make, queue):
     buffer.store(rollouts(11, 12, 13, policy=1))
 
     assert (take(buffer), buffer.stats().expired, len(buffer)) == ([[12, 13]], 2, 0)
+
+
+def test_the_stale_rows_of_a_dead_generator_spoil_no_whole_group_of_their_prompt(make, queue):
+    buffer = make(16, ROLLOUT, view=PAIRS, sampler=queue, limit=rb.Limit(max_lag=0))
+    buffer.store(rollouts(10))
+    buffer.set_version(1)
+
+    buffer.store(rollouts(11, 12, policy=1))
+
+    assert (take(buffer), buffer.stats().expired, len(buffer)) == ([[11, 12]], 1, 0)
+
+
+def test_a_stale_incomplete_group_expires_at_the_next_version(make, queue):
+    buffer = make(16, ROLLOUT, view=PAIRS, sampler=queue, limit=rb.Limit(max_lag=0))
+    buffer.store(rollouts(10))
+    buffer.set_version(1)
+    buffer.set_version(2)
+
+    for number in (11, 12):
+        buffer.store(rollouts(number, policy=2))
+
+    assert (take(buffer), buffer.stats().expired, len(buffer)) == ([[11, 12]], 1, 0)
 
 
 @held_by(*BUFFERS)

@@ -29,7 +29,7 @@ def undo_bytes(layout: Layout) -> int:
 
 
 class _Values(NamedTuple):
-    """Those of some references that take any room."""
+    """The values of some references, without those that are unfilled or empty."""
 
     filled: Array  # which they are, as flat indices
     offsets: Array

@@ -233,9 +233,7 @@ class Table:
         if mutables := self.mutables:
             mutables.release(tail)
             cells, write_cells = mutables.place(chunk.rows.refs, chunk.rows.blobs, chunk.layout)
-        if (
-            chunk.layout.shares_parts and not new.all()
-        ):  # their owners may be evicted by this very write
+        if chunk.layout.shares_parts and not new.all():  # this very write may evict their owners
             kept = np.stack([homes[~new], blobs.sizes[~new]], axis=1)
             self.arena.pin(kept[None], positions[:1])
         sizes = blobs.sizes[new]

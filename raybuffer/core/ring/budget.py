@@ -7,6 +7,7 @@ import numpy as np
 from raybuffer.core.errors import SchemaError
 from raybuffer.core.field import flatten
 from raybuffer.core.memory.mutables import undo_bytes
+from raybuffer.core.memory.storage import Source
 from raybuffer.core.ring.gate import gate_bytes
 from raybuffer.core.ring.limit import Load
 from raybuffer.core.rows.chunk import Chunk, aligned, distinct_blobs
@@ -54,16 +55,29 @@ def load_of(spec: Spec, chunk: Chunk) -> Load:
     return Load(len(chunk), int(row_costs(spec, chunk).sum()) if counts_bytes else 0)
 
 
-def check_write_bytes(spec: Spec, shards: int, chunk: Chunk) -> None:
-    """Refuses a write that a queue could never take whole. It may all go to one shard."""
-    if spec.max_bytes is None or not spec.sampler.takes_rows:
+def check_write_load(spec: Spec, shards: int, chunk: Chunk) -> None:
+    """Refuses a write that a queue, or one of its shards, could never take whole."""
+    if not spec.sampler.takes_rows or not len(chunk):
         return
-    most = min(spec.max_bytes, 2 * (spec.max_bytes // shards))
-    if (nbytes := load_of(spec, chunk).nbytes) > most:
-        raise SchemaError(
-            f"{len(chunk):,} rows of {nbytes:,} bytes can never fit: under max_bytes, this queue "
-            f"takes at most {most:,} in one write. Nothing was stored."
-        )
+    owners = np.zeros(len(chunk), np.int64)  # it may all go to one shard
+    if spec.view.chooses_shards and shards > 1:
+        owners = spec.view.shards_of(Source.of(chunk), shards)
+        _check_amounts(np.bincount(owners), "rows", "its capacity", spec.capacity, shards)
+    if spec.max_bytes is not None:
+        nbytes = np.bincount(owners, row_costs(spec, chunk)).astype(np.int64)
+        _check_amounts(nbytes, "bytes", "max_bytes", spec.max_bytes, shards)
+
+
+def _check_amounts(by_shard: np.ndarray, unit: str, bound: str, most: int, shards: int) -> None:
+    for amount, limit, taker in (
+        (by_shard.sum(), most, "this queue"),
+        (by_shard.max(), 2 * (most // shards), "each shard"),
+    ):
+        if amount > limit:
+            raise SchemaError(
+                f"{amount:,} {unit} can never fit: under {bound}, {taker} takes at most "
+                f"{limit:,} of one write. Nothing was stored."
+            )
 
 
 def row_budget(spec: Spec, layout: Layout, shards: int) -> float:

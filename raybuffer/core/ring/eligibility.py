@@ -53,9 +53,9 @@ class Eligibility(ABC):
         """The oldest of those, in words."""
         return ()
 
-    def awaits(self, rows: Readable) -> bool:
-        """Whether any of these new rows is for one of them."""
-        return False
+    def awaited(self, rows: Readable) -> int:
+        """How many of these new rows are for one of them."""
+        return 0
 
     def close_overdue(self, now: float) -> Array:
         """Makes samples of those that have waited long enough. Gives their slots."""
@@ -63,6 +63,10 @@ class Eligibility(ABC):
 
     def close_hopeless(self, is_stale: Callable[[Array], Array]) -> Array:
         """The same for those that have a stale row, given a test of slots."""
+        return NO_SLOTS
+
+    def close_replaced(self, is_stale: Callable[[Array], Array], rows: Readable) -> Array:
+        """The same, but only where these new rows make whole samples without them."""
         return NO_SLOTS
 
     def count(self, span: int, size: int) -> int:

@@ -6,7 +6,7 @@ knows the remains of one whose first row was evicted.
 """
 
 import math
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from itertools import islice
 from typing import NamedTuple
@@ -69,9 +69,8 @@ class Groups(Eligibility):
             for group in islice(self._open.values(), _MOST_NAMED)
         )
 
-    def awaits(self, rows: Readable) -> bool:
-        values = value_bytes(rows, self._column, np.arange(len(rows.refs)))
-        return not self._open.keys().isdisjoint(values)
+    def awaited(self, rows: Readable) -> int:
+        return sum(count for _, count in self._open_among(rows))
 
     def append(self, head: int, previous: Array, flags: Array, streams: int, taken: Array) -> Array:
         stored, rows = self._stored, np.arange(len(flags))
@@ -109,6 +108,11 @@ class Groups(Eligibility):
         values = dict.fromkeys(self._group_of[slot].value for slot in slots[is_stale(slots)])
         return np.array([self._close(self._open[value]) for value in values], np.int32)
 
+    def close_replaced(self, is_stale: Callable[[Array], Array], rows: Readable) -> Array:
+        replaced = [group for group, count in self._open_among(rows) if count % self.reach == 0]
+        stale = [group for group in replaced if is_stale(np.array(group.slots)).any()]
+        return np.array([self._close(group) for group in stale], np.int32)
+
     def evict(self, start: int, stop: int) -> None:
         slots = np.arange(start, stop) % len(self.status)
         status, self.status[slots] = self.status[slots], WAITING
@@ -122,6 +126,11 @@ class Groups(Eligibility):
 
     def rows_of(self, starts: Array, span: int) -> Array:
         return walk(self._links, starts, span)
+
+    def _open_among(self, rows: Readable) -> list[tuple[_Open, int]]:
+        """The open groups that have a value of these new rows, and how many of the rows have it."""
+        counts = Counter(value_bytes(rows, self._column, np.arange(len(rows.refs))))
+        return [(self._open[value], n) for value, n in counts.items() if value in self._open]
 
     def _close(self, group: _Open) -> int:
         """Gives its first slot."""

@@ -16,7 +16,7 @@ class Load(NamedTuple):
 
     rows: int
     nbytes: int = 0
-    is_awaited: bool = False  # whether an incomplete group needs any of the rows
+    awaited: int = 0  # those of the rows that are for incomplete groups
 
 
 def slack_of(limit: Limit) -> float:
@@ -59,7 +59,7 @@ def check_write_size(spec: Spec, shards: int, rows: int) -> None:
     if not spec.sampler.takes_rows:
         return
     most = spec.capacity
-    if spec.view.needs_neighbours:  # a trajectory goes to one shard
+    if spec.view.needs_neighbours and not spec.view.chooses_shards:  # it is one shard's trajectory
         most = min(most, 2 * (spec.capacity // shards))
     if rows > most:
         raise SchemaError(
@@ -116,17 +116,21 @@ def can_go_on(spec: Spec, whole: Census) -> bool:
 
 def queue_takes(spec: Spec, shard: Census, whole: Census, load: Load) -> bool:
     """Whether a write fits a queue's shard. It may overshoot where waiting would not help."""
-    if (full := fullness(shard, load)) <= 1 or full > _MOST_FULLNESS:
-        return full <= 1
+    if (full := fullness(shard, load)) <= 1:
+        return True
+    if full > _MOST_FULLNESS:
+        return False
     if not (spec.sampler.consumers or spec.view.chooses_shards):
         return not can_go_on(spec, whole)
-    if shard.incomplete and full > _MOST_FOR_NEW_GROUPS and not load.is_awaited:
+    if shard.incomplete and full > _MOST_FOR_NEW_GROUPS and not load.awaited:
         return False
+    if spec.view.is_timed and load.awaited == load.rows:  # or their groups would be given short
+        return True
     # Rows of a group have no choice of shard, and a hash does not fill the shards evenly.
     if not shard.size or (spec.view.chooses_shards and fullness(whole, load) <= 1):
         return True
     is_wanted = whole.wanted or any(own.wanted for own in whole.backlogs.values())
-    return bool(load.is_awaited or is_wanted) and not can_go_on(spec, whole)
+    return bool(load.awaited or is_wanted) and not can_go_on(spec, whole)
 
 
 def admits_write(spec: Spec, shard: Census, whole: Census, load: Load) -> bool:

@@ -1,11 +1,11 @@
 """Why a reader or a writer waits, in words."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from raybuffer.core.field import flatten, label
 from raybuffer.core.memory.machine import size_text
 from raybuffer.core.ring.census import Census
-from raybuffer.core.ring.limit import balance, can_go_on, lacking, slack_of
+from raybuffer.core.ring.limit import Load, balance, can_go_on, fullness, lacking, slack_of
 from raybuffer.core.spec import Spec, View
 
 
@@ -25,7 +25,8 @@ def why_read_waits(
             f"a batch needs. Each shard gives only its part of newest, and some have fewer."
         )
     needed = census.asked + lacking(spec, census, n)
-    asker = "min_size asks for" if needed == spec.limit.min_size else f"a batch of {n:,} needs"
+    is_min_size = needed == spec.limit.min_size and not (spec.sampler.is_distinct and needed == n)
+    asker = "min_size asks for" if is_min_size else f"a batch of {n:,} needs"
     reader = "The reader" if consumer is None else f'Consumer "{consumer}"'
     text = f"{reader} waits for rows: {census.asked:,} of the {needed:,} samples that {asker}."
     text += _stragglers(census)
@@ -40,13 +41,13 @@ def why_read_waits(
     if census.unfilled:
         return text + _unfilled(census.unfilled, _mutable_fields(spec))
     if census.size >= census.capacity and not census.stale:
-        return f"{text} The buffer is full, so {_remedy(spec)}."
+        return f"{text} The buffer is full, so {_remedy(spec, census)}."
     return f"{text} Are the writers running?"
 
 
-def why_write_waits(spec: Spec, census: Census) -> str:
+def why_write_waits(spec: Spec, census: Census, shards: Sequence[Census] = ()) -> str:
     if spec.sampler.takes_rows:
-        return _why_queue_is_full(spec, census)
+        return _why_queue_is_full(spec, census, shards)
     if spec.limit.samples_per_insert is None:  # it was reset under the wait
         return "The writer waits for readers. Is the learner running?"
     return (
@@ -67,30 +68,44 @@ def _why_consumer_waits(census: Census, consumer: str) -> str:
     return f"{text} Are the writers running?"
 
 
-def _why_queue_is_full(spec: Spec, census: Census) -> str:
+def _why_queue_is_full(spec: Spec, census: Census, shards: Sequence[Census]) -> str:
     text = (
         f"The writer waits for readers: the queue holds {census.size:,} rows of {census.capacity:,}"
     )
     if census.max_bytes:
         text += f", in {size_text(census.nbytes)} of the {size_text(census.max_bytes)} of max_bytes"
-    text += f".{_stragglers(census)}{_backlogs(census)}"
+    text += f".{_skew(spec, census, shards)}{_stragglers(census)}{_backlogs(census)}"
     if census.unfilled and not census.backlogs:
         return text + _unfilled(census.unfilled, _mutable_fields(spec))
     if can_go_on(spec, census) or any(each.unfilled for each in census.backlogs.values()):
         readers = "Are its consumers running, and do they call ack()?"
         return f"{text} {readers if census.backlogs else 'Is the learner running?'}"
     if census.backlogs:
-        return f"{text} That is too few for a read, so {_remedy(spec)}."
+        return f"{text} That is too few for a read, so {_remedy(spec, census)}."
     return (
         f"{text} The rows make only {census.drawable:,} samples, too few for a read, "
-        f"so {_remedy(spec)}."
+        f"so {_remedy(spec, census)}."
     )
 
 
-def _remedy(spec: Spec) -> str:
-    if spec.view.chooses_shards:
-        return "raise its capacity, or let short groups go with Group(wait=...)"
-    return "raise its capacity or use fewer streams"
+def _remedy(spec: Spec, census: Census) -> str:
+    is_for_bytes = census.nbytes * census.capacity > census.size * census.max_bytes
+    text = "raise max_bytes" if is_for_bytes else "raise its capacity"
+    if not spec.view.chooses_shards:
+        return f"{text} or use fewer streams"
+    if census.incomplete and not spec.view.is_timed:
+        return f"{text}, or let short groups go with Group(wait=...)"
+    return f"{text}, or read smaller batches"
+
+
+def _skew(spec: Spec, whole: Census, shards: Sequence[Census]) -> str:
+    shares = [fullness(each, Load(0)) for each in shards]
+    if not spec.view.chooses_shards or not fullness(whole, Load(0)) < 1 < max(shares, default=0):
+        return ""
+    return (
+        f" But shard {shares.index(max(shares))} holds {max(shares):.1f} times its part, "
+        f"since groups go to shards by a hash."
+    )
 
 
 def _stragglers(census: Census) -> str:

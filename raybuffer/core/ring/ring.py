@@ -8,7 +8,7 @@ import numpy as np
 
 from raybuffer.core.errors import ConfigError, Missing, SchemaError
 from raybuffer.core.memory.regions import Memory
-from raybuffer.core.memory.storage import FLOOR_ID, FLOOR_POSITION, Storage
+from raybuffer.core.memory.storage import FLOOR_ID, FLOOR_POSITION, Source, Storage
 from raybuffer.core.memory.table import State, Table, last_of_each, predecessors
 from raybuffer.core.native import generator
 from raybuffer.core.ring.budget import (
@@ -164,6 +164,9 @@ class Ring(ABC):
         kept = self._fitting(chunk)
         if chunk.cuts is not None:
             self.cut(chunk.cuts.tolist())
+        if self.spec.limit.max_lag is not None and self.incomplete:
+            assert self.gate and self.eligibility
+            self._release(self.eligibility.close_replaced(self.gate.is_stale, Source.of(chunk)))
         if kept < rows:  # as if the newer rows had evicted the older at once
             newest = chunk.take(slice(rows - kept, None))
             if newest.ids is None:
@@ -289,6 +292,7 @@ class Ring(ABC):
 
     def set_version(self, version: int) -> None:
         if version > self.state.version:
+            self._expire_incomplete()  # first: their late rows have had a whole version to come
             self.state.version = version
             if self.gate and (least := self._least_version()) is not None:
                 self._sort(*self.gate.require(least))
@@ -297,6 +301,11 @@ class Ring(ABC):
         """Does what has fallen due. `dead` are clients whose leases end."""
         if self.eligibility:
             self._release(self.eligibility.close_overdue(now))
+
+    def _expire_incomplete(self) -> None:
+        """Gives up on incomplete samples that would expire as soon as they were whole."""
+        if self.gate and self.eligibility and self.spec.limit.max_lag is not None:
+            self._release(self.eligibility.close_hopeless(self.gate.is_stale))
 
     def _least_version(self) -> int | None:
         lag = self.spec.limit.max_lag

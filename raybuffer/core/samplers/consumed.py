@@ -86,7 +86,7 @@ class ConsumedRing(QueueRing):
         self.state.sampled += n
         return self.select(starts, 1.0, self.spec.view, self.rng)
 
-    def leased(self, consumer: str, holder: Holder, ids: Array) -> Selection:
+    def still_lent(self, consumer: str, holder: Holder, ids: Array) -> Selection:
         """Those of these samples that the holder still has on lease."""
         starts = (self._lent(consumer, holder, ids) // self._ledger.width).astype(np.int32)
         return self.select(starts, 1.0, self.spec.view, self.rng)

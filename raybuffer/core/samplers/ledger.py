@@ -13,7 +13,8 @@ Array = np.ndarray
 Holder = tuple[int, int]  # a client, and one of its iterators or calls
 
 # A place is `deliveries * STATES + state`. OWED has not been given since it came to this ring.
-OWED, LENT, RETURNED, DONE = range(STATES := 4)
+STATES = 4
+OWED, LENT, RETURNED, DONE = range(STATES)
 
 
 class Ledger:
@@ -35,7 +36,7 @@ class Ledger:
         return self._places[entries] // STATES
 
     def clients(self, entries: Array) -> Array:
-        """Of entries on lease, as with the next."""
+        """Who has each of these entries on lease."""
         return self._holders[entries, 0]
 
     def held_by(self, holder: Holder, entries: Array) -> Array:

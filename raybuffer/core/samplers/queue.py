@@ -1,5 +1,6 @@
 """A ring whose rows leave when they are read, rather than when newer ones arrive."""
 
+import logging
 from collections.abc import Collection, Iterable
 
 import numpy as np
@@ -15,6 +16,8 @@ from raybuffer.core.rows.chunk import CUT, Chunk
 from raybuffer.core.spec import View
 from raybuffer.core.views.selection import Selection
 
+logger = logging.getLogger("raybuffer")
+
 Array = np.ndarray
 
 _LEAST_HOLE_BYTES = 1 << 20  # that are worth moving the rows for
@@ -24,6 +27,7 @@ class QueueRing(Ring):
     """Rows may leave out of order, and then leave *holes*: the tail waits for the slowest."""
 
     _lacks_room = False  # whether it has turned a write away since it last took one
+    _has_warned_of_short_groups = False
     _hole_rows = _hole_bytes = 0  # counted only with consumers
 
     @property
@@ -38,12 +42,13 @@ class QueueRing(Ring):
         if not len(chunk) or fullness(self.census(), load) <= 1:
             return True
         self._lacks_room = True
-        self._make_room()
+        self._expire_incomplete()
+        self._skip_gone()
         own = self.census()
         if elsewhere is None:
             return fullness(own, load) <= 1
         if self.eligibility and own.incomplete and chunk.layout is self.layout:
-            load = load._replace(is_awaited=self.eligibility.awaits(Source.of(chunk)))
+            load = load._replace(awaited=self.eligibility.awaited(Source.of(chunk)))
         return queue_takes(self.spec, own, total([own, elsewhere]), load)
 
     def append(self, chunk: Chunk) -> int:
@@ -63,12 +68,21 @@ class QueueRing(Ring):
     def set_version(self, version: int) -> None:
         super().set_version(version)
         if self._lacks_room:
-            self._make_room()
+            self._expire_incomplete()
         self._skip_gone()
 
     def keep_time(self, now: float, dead: Collection[int] = ()) -> None:
+        incomplete, whole = self.incomplete, self.drawable() + (self.gate.held if self.gate else 0)
         super().keep_time(now)
         self._skip_gone()
+        is_ours_to_blame = self._lacks_room and whole and self.incomplete < incomplete
+        if is_ours_to_blame and not self._has_warned_of_short_groups:
+            self._has_warned_of_short_groups = True
+            logger.warning(
+                "A group was given short while the full queue held writers back, so its other rows "
+                "may only have been waiting for room. Make Group's wait longer than the readers "
+                "take to empty the queue, or write each group in one store()."
+            )
 
     def draw(self, n: int, view: View, rng: Array, newest: int | None = None) -> Selection:
         state, table = self.state, self.table
@@ -96,12 +110,6 @@ class QueueRing(Ring):
             after = self.eligibility.rows_of(slots, 2)[:, -1]
             flags[(after >= 0) & (self.eligibility.status[after] == GONE)] |= CUT
         return flags
-
-    def _make_room(self) -> None:
-        """Gives up on incomplete samples that would expire as soon as they were whole."""
-        if self.gate and self.eligibility and self.spec.limit.max_lag is not None:
-            self._release(self.eligibility.close_hopeless(self.gate.is_stale))
-            self._skip_gone()
 
     def _rows_of(self, starts: Array) -> Array:
         """The rows that leave with these samples."""

@@ -20,8 +20,9 @@ Tallies = tuple[Array, Array, Array, Array]
 # The ledger's places, the fields that each consumer needs, and `Stages._first`.
 Terms = tuple[Array, Array, Array]
 
-SETTLED, READY, LEASED, LACKING = range(_STAGES := 4)  # SETTLED is done, or no whole sample
-assert READY == ELIGIBLE
+_STAGES = 4
+SETTLED, READY, LEASED, LACKING = range(_STAGES)  # SETTLED is done, or no whole sample
+assert READY == ELIGIBLE  # so that `oldest_eligible` finds the ready
 
 
 class Stages:
@@ -83,6 +84,7 @@ def _note(
     refs: Array,
     parts: Array,
 ) -> Array:
+    _, needs, _ = terms
     settled = []
     for own in rows:
         start, is_owed = own[0], False
@@ -94,7 +96,7 @@ def _note(
         for row in own:
             if row >= 0:
                 samples[row] = start + 1
-        for consumer in range(len(terms[1])):
+        for consumer in range(len(needs)):
             is_owed |= _restage(tallies, terms, tail, start, consumer) != SETTLED
         if not is_owed:
             settled.append(np.int32(start))
@@ -103,8 +105,9 @@ def _note(
 
 @kernel
 def _follow(tallies: Tallies, terms: Terms, tail: int, entries: Array) -> None:
+    _, needs, _ = terms
     for entry in entries:
-        _restage(tallies, terms, tail, entry // len(terms[1]), entry % len(terms[1]))
+        _restage(tallies, terms, tail, entry // len(needs), entry % len(needs))
 
 
 @kernel
@@ -120,7 +123,8 @@ def _forget(tallies: Tallies, slots: Array, samples: Array) -> None:
 
 @kernel
 def _restage(tallies: Tallies, terms: Terms, tail: int, slot: int, consumer: int) -> int:
-    (places, needs, first), lacks = terms, tallies[2]
+    places, needs, first = terms
+    _, _, lacks, _ = tallies
     state = places[slot, consumer] % STATES
     stage = SETTLED if state == DONE else LEASED if state == LENT else READY
     for field, is_needed in enumerate(needs[consumer]):

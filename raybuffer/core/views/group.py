@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 
@@ -75,13 +76,20 @@ class Group(View):
 
     def shards_of(self, source: Readable, shards: int) -> Array:
         """Checkpoints depend on this hash: a restored group must be where its next rows go."""
-        values = value_bytes(source, self._column(source.layout), np.arange(len(source.refs)))
+        values = self._values(source)
         return np.fromiter(map(zlib.crc32, values), np.int64, len(values)) % shards
+
+    def borders(self, source: Readable) -> Array:
+        runs = groupby(range(len(source.refs)), self._values(source).__getitem__)
+        return np.array([row for _, run in runs for row in list(run)[:: self.size]])
 
     def keeps_samples_of(self, other: View) -> bool:
         if not isinstance(other, Group) or (other.is_timed and not self.is_timed):
             return False
         return (self.size, label(self.by)) == (other.size, label(other.by))
+
+    def _values(self, source: Readable) -> list[bytes]:
+        return value_bytes(source, self._column(source.layout), np.arange(len(source.refs)))
 
     def _column(self, layout: Layout) -> Column:
         return layout.select((self.by,))[0]

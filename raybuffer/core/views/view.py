@@ -104,6 +104,10 @@ class View:
     def shards_of(self, source: Readable, shards: int) -> Array:
         raise NotImplementedError
 
+    def borders(self, source: Readable) -> Array:
+        """For a timed view, the rows that begin a sample, as far as their order shows."""
+        raise NotImplementedError
+
     def keeps_samples_of(self, other: "View") -> bool:
         """Whether rows that were saved under the other view make the same samples under this."""
         return self == other

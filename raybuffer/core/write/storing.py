@@ -12,7 +12,7 @@ import numpy as np
 from raybuffer.core import checks
 from raybuffer.core.errors import SchemaError
 from raybuffer.core.field import Schema
-from raybuffer.core.ring.budget import check_max_bytes, check_write_bytes
+from raybuffer.core.ring.budget import check_max_bytes, check_write_load
 from raybuffer.core.ring.limit import check_write_size
 from raybuffer.core.rows.checking import left_out, many_values
 from raybuffer.core.rows.chunk import CUT, ENDED, Chunk, mark_firsts
@@ -152,7 +152,7 @@ class Storing(ABC):
             chunk.priorities = given
             if layout.mutable:
                 mark_unfilled(chunk, left_out(layout, rows), travels=True)
-            check_write_bytes(self._spec, self._shards, chunk)
+            check_write_load(self._spec, self._shards, chunk)
             return chunk
 
         if (fitted := self._fit(rows, (-1,), check)) is None:

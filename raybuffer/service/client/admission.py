@@ -18,7 +18,6 @@ from raybuffer.core.errors import Closed, Error, NotReady
 from raybuffer.core.ring.budget import load_of
 from raybuffer.core.ring.census import Census, total
 from raybuffer.core.ring.limit import admits_write
-from raybuffer.core.ring.reasons import why_write_waits
 from raybuffer.core.rows.chunk import only_cuts
 from raybuffer.core.spec import Spec
 from raybuffer.service import protocol as p
@@ -120,7 +119,9 @@ class Admission:
         def is_due(refused_at: Census | None, whole: Census) -> bool:
             """Only the shard knows if a group awaits the rows, so it is asked after each change."""
             own = connection.reply.census
-            hoped = load._replace(is_awaited=own.incomplete > 0 and whole != refused_at)
+            hoped = load._replace(
+                awaited=load.rows if own.incomplete and whole != refused_at else 0
+            )
             return wait.is_cancelled or admits_write(self._spec, own, whole, hoped)
 
         needs_no_counts = has_credit or self._spec.sampler.takes_rows
@@ -138,7 +139,7 @@ class Admission:
 
     def _hold(self, attempt: _Attempt, wait: Wait, is_quiet: bool = False) -> float:
         """Gives how long to wait before looking again. The oldest write explains for them all."""
-        seconds = wait.check(lambda: why_write_waits(self._spec, self._client.known()), is_quiet)
+        seconds = wait.check(lambda: self._client.why_write_waits(self._spec), is_quiet)
         self.held.add(attempt)
         attempt.tried.set()
         return seconds

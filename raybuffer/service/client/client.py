@@ -17,6 +17,8 @@ import numpy as np
 
 from raybuffer.core.errors import Closed
 from raybuffer.core.ring.census import Census, total
+from raybuffer.core.ring.reasons import why_write_waits
+from raybuffer.core.spec import Spec
 from raybuffer.service import protocol as p
 from raybuffer.service.client.background import Background, Errand
 from raybuffer.service.client.connection import DOWN, Connection
@@ -157,6 +159,9 @@ class Client:
     def known(self) -> Census:
         """The sum of the shards' counts, as last heard."""
         return total(each.census for each in self.connections)
+
+    def why_write_waits(self, spec: Spec) -> str:
+        return why_write_waits(spec, self.known(), [each.census for each in self.connections])
 
     async def count(self) -> Census:
         await self.ask_all(p.Ping())

@@ -30,6 +30,7 @@ BLOCK_SECONDS = 0.025
 MOST_BATCHES = 256
 MOST_PRIORITIZED_BATCHES = 64
 _BLOCKS_UNMAPPED = 8  # after rows were evicted faster than they could be copied
+_LEASE_SPENT_AHEAD = 0.1  # the most of its lease that a batch may spend before it is asked for
 _WAIT_SECONDS = 1  # that an errand waits for rows, so that none outlives its caller for long
 
 
@@ -60,11 +61,11 @@ class Reader(Batches):
             device=self._device if device_of(spec.storage) else None,
         )
         self._block: Block | None = None
-        self._outdated: tuple[Block, ...] = ()  # drawn before `set_version`, newest first
+        self._outdated: tuple[Block, ...] = ()  # too old to give, newest first
         self._errand: Errand[Outcome] | None = None
         self._closing: Errand[None] | None = None
         self._is_ahead = False  # whether the errand was started before its block was needed
-        self._may_ask_ahead = False
+        self._asked_at, self._may_ask_ahead = 0.0, False
         self._size, self._spares, self._blocks_unmapped, self._began = 1, 0, 0, 0.0
         self._lock = threading.RLock()
         client.background.soon(client.readers.add, self)
@@ -197,13 +198,22 @@ class Reader(Batches):
         elif not errand.is_done():
             return errand
         elif isinstance(outcome := errand.outcome(), Block):
-            self._open(outcome)
+            if self._is_short_of_lease(wait):
+                self._errand, self._outdated = None, (outcome, *self._outdated)
+            else:
+                self._open(outcome)
         else:
             self._errand = None
             seen: Any = errand.result()
             if not self._is_ahead:
                 wait.check(partial(why_waiting, self._read, seen))
         return None
+
+    def _is_short_of_lease(self, wait: Wait) -> bool:
+        """Whether the errand's batch might go to another reader while this one still used it."""
+        queue: Any = self._read.spec.sampler
+        age = wait.began - self._asked_at
+        return self._read.consumer is not None and age > _LEASE_SPENT_AHEAD * queue.lease
 
     def _undo_all(self, blocks: tuple[Block, ...]) -> None:
         """May be repeated, by a caller that was interrupted."""
@@ -230,7 +240,7 @@ class Reader(Batches):
                 await planner.wait(read, outcome, patience)
             return outcome
 
-        self._is_ahead = patience is None
+        self._is_ahead, self._asked_at = patience is None, time.monotonic()
         errand = self._errand = Errand(self._client.background, attempt)
         errand.start()
         return errand

@@ -16,10 +16,10 @@ import numpy as np
 from msgspec.structs import asdict, replace
 
 from raybuffer.core.memory.machine import size_text
+from raybuffer.core.memory.storage import Source
 from raybuffer.core.read.splitting import by_owner
 from raybuffer.core.ring.budget import row_costs
 from raybuffer.core.ring.ids import shards_of
-from raybuffer.core.ring.reasons import why_write_waits
 from raybuffer.core.rows.chunk import Chunk, ending_flags
 from raybuffer.core.spec import Spec
 from raybuffer.core.write.router import Router
@@ -104,7 +104,7 @@ class Sender:
         def why() -> str:
             count, size = self._unacknowledged()
             is_held = self._admission is not None and self._admission.held
-            cause = why_write_waits(self._spec, client.known()) if is_held else client.why_silent()
+            cause = client.why_write_waits(self._spec) if is_held else client.why_silent()
             return f"{count:,} writes ({size_text(size)}) are unacknowledged. {cause}"
 
         is_over = partial(self._is_below, calls, nbytes)
@@ -308,6 +308,11 @@ def _in_parts(chunk: Chunk, spec: Spec, shards: int) -> list[Chunk]:
         # A row that ends in another quarter of the budget than the last begins a part.
         quarters = np.cumsum(row_costs(spec, chunk)) // max(spec.max_bytes // shards // 4, 1)
         starts = np.union1d(starts, np.flatnonzero(np.diff(quarters)) + 1)
+    if spec.view.is_timed and len(chunk):
+        # A group's wait runs while its other rows wait for room. So no part ends inside a group,
+        # and the first, which may end a group of the last chunk, goes alone.
+        borders = spec.view.borders(Source.of(chunk))
+        starts = np.union1d(borders[borders.searchsorted(starts, "right") - 1], borders[:2])
     if len(starts) < 2:
         return [chunk]
     parts = [chunk.take(slice(*span)) for span in itertools.pairwise([*starts, len(chunk)])]

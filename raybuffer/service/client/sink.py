@@ -7,7 +7,6 @@ from collections import deque
 from typing import Any
 
 from raybuffer.core.ring.limit import rows_allowed, slack_of
-from raybuffer.core.ring.reasons import why_write_waits
 from raybuffer.core.rows.chunk import Chunk
 from raybuffer.core.spec import Spec
 from raybuffer.core.write.router import Router
@@ -72,7 +71,7 @@ class RemoteSink:
                 whole = await client.answered(client.background.spawn(client.count()), wait)
                 if (rows := rows_allowed(spec.limit, whole)) > 0:
                     return rows
-                seconds = wait.check(lambda: why_write_waits(spec, client.known()))
+                seconds = wait.check(lambda: client.why_write_waits(spec))
                 await client.until(lambda now: rows_allowed(spec.limit, now) > 0, seconds)
         finally:
             if (waited := time.monotonic() - wait.began) > 0.005:

@@ -82,7 +82,7 @@ def leased(ring: Ring, lease: Lease, client: int, ids: np.ndarray) -> Samples | 
     queue = consumed(ring, lease.consumer)
     if queue.layout is None:
         return None
-    selection = queue.leased(lease.consumer, (client, lease.holder), ids)
+    selection = queue.still_lent(lease.consumer, (client, lease.holder), ids)
     return copied(ring, ring.spec.view, selection, lease.fields) if len(selection.ids) else None
 
 
