@@ -13,6 +13,7 @@ from raybuffer.core.ring.trajectories import Trajectories
 from raybuffer.core.rows.chunk import FIRST
 from raybuffer.core.samplers import ledger
 from raybuffer.core.samplers.consumed import ConsumedRing
+from raybuffer.core.samplers.stages import Stages
 from raybuffer.core.views.episodes import Episodes
 from raybuffer.core.write.router import Router
 from raybuffer.core.write.writer import Writer
@@ -178,9 +179,9 @@ def any_consecutive_rows_make_a_group(value_bytes, rows, column, slots):
     return value_bytes(rows, column, np.zeros_like(slots))
 
 
-@_instead_of(ledger.Ledger, "note")
-def no_wait_for_scores(note, entries, starts, lacks):
-    note(entries, starts, np.zeros_like(lacks))
+@_instead_of(Stages, "__init__")
+def no_wait_for_scores(begin, stages, table, needs):
+    begin(stages, table, np.zeros_like(needs))
 
 
 @_instead_of(ConsumedRing, "_end_leases")
@@ -192,4 +193,4 @@ def a_sample_is_lost_with_its_lease(_, ring, entries):
 def a_killed_shard_forgets_its_leases(undo, entries):
     undo(entries)
     places = entries._places
-    places[places % ledger._STATES == ledger.LENT] += ledger.RETURNED - ledger.LENT
+    places[places % ledger.STATES == ledger.LENT] += ledger.RETURNED - ledger.LENT
