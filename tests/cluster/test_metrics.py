@@ -104,7 +104,8 @@ def test_each_consumers_counts_are_scraped_under_its_name(job):
             scorer |= {"redelivered": 1, "filtered": 2, "dropped": 1}
 
             def counts(consumer):
-                found = scrape(consumer).items()
+                # An older Ray gives each counter again, without "_total".
+                found = [each for each in scrape(consumer).items() if each[0] in CONSUMER_SERIES]
                 return {CONSUMER_SERIES[k].removeprefix("consumer_"): count for k, count in found}
 
             assert eventually(lambda: counts(NAME) == scorer, 30), counts(NAME)
