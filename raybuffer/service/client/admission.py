@@ -119,9 +119,8 @@ class Admission:
         def is_due(refused_at: Census | None, whole: Census) -> bool:
             """Only the shard knows if a group awaits the rows, so it is asked after each change."""
             own = connection.reply.census
-            hoped = load._replace(
-                awaited=load.rows if own.incomplete and whole != refused_at else 0
-            )
+            may_be_awaited = own.incomplete > 0 and whole != refused_at
+            hoped = load._replace(awaited=load.rows if may_be_awaited else 0)
             return wait.is_cancelled or admits_write(self._spec, own, whole, hoped)
 
         needs_no_counts = has_credit or self._spec.sampler.takes_rows

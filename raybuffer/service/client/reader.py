@@ -65,7 +65,8 @@ class Reader(Batches):
         self._errand: Errand[Outcome] | None = None
         self._closing: Errand[None] | None = None
         self._is_ahead = False  # whether the errand was started before its block was needed
-        self._asked_at, self._may_ask_ahead = 0.0, False
+        self._asked_at = 0.0  # when the errand was started
+        self._may_ask_ahead = False
         self._size, self._spares, self._blocks_unmapped, self._began = 1, 0, 0, 0.0
         self._lock = threading.RLock()
         client.background.soon(client.readers.add, self)
