@@ -15,6 +15,8 @@ class ShardStats:
     survives_crash: bool = False  # whether its rows would outlive its process
     shares_memory: bool = False  # whether every reader that tried could map its rows
     notices: tuple[str, ...] = ()  # for each of those that is off, the cause and the remedy
+    replicas: int = 1  # the current copies of its rows, its own included; 0 while it is down
+    replica_node_id: str | None = None  # where the second is
 
 
 @dataclass(frozen=True)

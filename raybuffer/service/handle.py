@@ -57,7 +57,7 @@ class Handle(Remote):
             self._is_shut_down = True
             self._client.end(SHUT_DOWN)
             if ray.is_initialized():
-                tear_down(self._recipe, self._actors, self._recipe.own_group)
+                tear_down(self._recipe, self._actors, self._recipe.own_groups)
 
     def __enter__(self) -> Self:
         return self

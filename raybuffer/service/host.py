@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from raybuffer.core.errors import Closed, DataLost, Error
+from raybuffer.core.errors import Closed, DataLost, Error, PlacementError
 from raybuffer.core.ring.limit import balance, slack_of
 from raybuffer.core.spec import device_of
 from raybuffer.core.stats import ConsumerStats
@@ -20,8 +20,12 @@ from raybuffer.service.client.leading import Job, Leading, declare
 from raybuffer.service.client.link import Link
 from raybuffer.service.client.news import News
 from raybuffer.service.recipe import Recipe
+from raybuffer.service.replication.leader import Leader
+from raybuffer.service.replication.roster import Arbiter, Roster
+from raybuffer.service.replication.succession import Succession
 from raybuffer.service.shard.durable import Durable
 from raybuffer.service.shard.mailbox import Mailbox
+from raybuffer.service.shard.receipts import FORGET_SECONDS
 from raybuffer.service.shard.shard import Shard
 from raybuffer.service.shared_memory import Whereabouts
 from raybuffer.service.wait import Wait
@@ -30,30 +34,55 @@ logger = logging.getLogger("raybuffer")
 
 CHORES_SECONDS = 0.5
 _REOPEN_SECONDS = 1
+_MOVING_IN = Error("It is taking them over from its replica.")
 
 
 class Host:
     """It is made in the event loop that it then runs in."""
 
-    def __init__(self, recipe: Recipe, index: int, keeper: Any, link: Link, node: str) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        index: int,
+        keeper: Any,
+        link: Link,
+        node: str,
+        arbiter: Arbiter | None = None,  # for a shard that is to have a replica
+    ) -> None:
         self.recipe, self.index, self.keeper, self.node = recipe, index, keeper, node
         self.shard: Shard | None = None
         self.obstacle: Error | None = None  # why there is no shard
+        self._arbiter = arbiter
+        self._leader: Leader | None = None
         self.connected: Collection[int] = ()  # the clients whose sockets are open
         self._background = Background(asyncio.get_event_loop())
         self._client, self._mailbox = Client(link, self._background, index), Mailbox()
         self._news_of = lru_cache(4096)(News)
         is_restart = recipe.noted(index, "restarts") is not None
         self._on_node_since = _note_node(recipe, index, node)
-        self._open()
+        if arbiter is None:
+            self._open()
         self._tasks = [self._background.spawn(self._live(is_restart))]
 
     async def answer(self, call: p.Call) -> p.Reply:
         if self._client.ended is not None:
             return p.Reply([p.Failure.of(Closed(p.SHUT_DOWN))] * len(call.requests))
         if self.shard is None:
-            return p.Reply([], obstacle=p.Failure.of(self.obstacle or Error()).text)
-        return await self.shard.answer(call)
+            return p.Reply([], obstacle=p.Failure.of(self.obstacle or _MOVING_IN).text)
+        reply = await self.shard.answer(call)
+        if self._leader is not None:
+            await self._leader.safeguard(call)
+        return reply
+
+    async def started(self) -> Shard:
+        """Waits for a first start to end, with its replica if it is to have one."""
+        while self.shard is None or self.shard.lacks_replica:
+            if self.obstacle is not None:
+                raise self.obstacle
+            if self._leader is not None and (why := self._leader.last_failure):
+                raise PlacementError(f"Shard {self.index} could not make a replica: {why}.")
+            await asyncio.sleep(0.02)
+        return self.shard
 
     async def run(self, pickled: bytes) -> Any:
         """The job comes by a Ray call, never by a socket."""
@@ -87,6 +116,8 @@ class Host:
             shard.changed.notify()
             shard.durable.erase()
         self.keeper.dismiss()
+        if self._leader is not None:
+            await self._leader.close()
         await asyncio.sleep(0.05)  # for the replies to leave
 
     def export(self, figures: dict[str, float], consumers: dict[str, ConsumerStats]) -> None:
@@ -94,10 +125,14 @@ class Host:
 
     async def _promised(self, key: p.PromiseKey, made: float) -> Any:
         """Ray runs a finished job again if its value was lost with its node, and its client has
-        forgotten the promise by then. A client repeats any other within seconds."""
+        forgotten the promise by then. A client repeats any other within seconds.
+
+        With replicas it forgets none until the value is on its own node, so the doubt is slight.
+        """
         if made < self._on_node_since:
             lost = p.Failure.of(DataLost(f"This ref was lost with shard {self.index}'s node."))
-            self._background.loop.call_later(p.LEASE_SECONDS, self._mailbox.fulfil, key, lost)
+            seconds = FORGET_SECONDS if self.recipe.has_replicas else p.LEASE_SECONDS
+            self._mailbox.doubt(key, seconds, lost)
         return await self._mailbox.value(key)
 
     def _open(self) -> None:
@@ -113,11 +148,16 @@ class Host:
 
     async def _live(self, is_restart: bool) -> None:
         wait = Wait(None)
+        roster = self._arbiter and await self._move_in(self._arbiter)
         while self.shard is None:
             wait.check(lambda: f"Shard {self.index} cannot open its rows: {self.obstacle}")
             await asyncio.sleep(_REOPEN_SECONDS)
             if is_restart:  # a first start that fails is reported by `serve`
                 self._open()
+        if self._arbiter and roster:  # in the same step as the opening, so that no call slips by
+            self._leader = Leader(self.shard, self._arbiter, roster)
+            chores = self._leader.keep_a_replica(), self._leader.keep_trust()
+            self._tasks += map(self._background.spawn, chores)
         if is_restart:
             await self.begin()
         if self.shard.durable.has_just_lost:
@@ -125,6 +165,18 @@ class Host:
         while True:
             self.export(self.shard.do_chores(self.connected), self.shard.ring.consumer_stats())
             await asyncio.sleep(CHORES_SECONDS)
+
+    async def _move_in(self, arbiter: Arbiter) -> Roster:
+        succession = Succession(arbiter, self.keeper, self.index, self.recipe.spec.storage)
+        while True:
+            try:
+                roster, self.obstacle = await succession.run(), None
+            except (Error, OSError) as error:
+                self.obstacle = p.Failure.of(error).error()
+                await asyncio.sleep(_REOPEN_SECONDS)
+            else:
+                self._open()
+                return roster
 
     async def _rejoin(self, shard: Shard) -> None:
         """After a loss its part of a ratio's balance is an old one, which could stall a side."""

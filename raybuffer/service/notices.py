@@ -29,6 +29,13 @@ def no_sockets(cause_and_remedy: str) -> str:
     )
 
 
+def one_copy(shard: int) -> str:
+    return (
+        f"Shard {shard} has one copy of its rows, which would not survive the loss of its node. "
+        f"It makes another as soon as a second node has room."
+    )
+
+
 def say_once(service: str, notice: str) -> None:
     """Once in this process, however many shards and readers the service has."""
     if (service, notice) not in _SAID:

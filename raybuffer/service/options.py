@@ -13,7 +13,10 @@ STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 
 @dataclass(frozen=True)
 class Placement:
-    """How many shards there are, and what each reserves. `group` is a placement group to use."""
+    """How many shards there are, and what each reserves. `group` is a placement group to use.
+
+    With `replicas=2`, each shard's rows are on two nodes, and it reserves as much on both.
+    """
 
     shards: int = 1
     cpus: float = 0
@@ -21,6 +24,7 @@ class Placement:
     strategy: Annotated[str, STRATEGIES] = "SPREAD"
     resources: Mapping[str, float] | None = None
     group: Any = field(default=None, metadata={"in_configs": False})
+    replicas: int = 1
 
     def __post_init__(self) -> None:
         checks.normalize(
@@ -29,7 +33,10 @@ class Placement:
             cpus=checks.real("cpus", self.cpus),
             gpus=checks.real("gpus", self.gpus),
             strategy=checks.one_of("strategy", self.strategy, STRATEGIES),
+            replicas=checks.whole("replicas", self.replicas, 1, 2),
         )
+        if self.replicas > 1 and self.strategy == "STRICT_PACK":
+            raise ConfigError('replicas=2 needs two nodes, and strategy="STRICT_PACK" allows one.')
         if self.gpus > 1 and not float(self.gpus).is_integer():
             raise ConfigError(f"gpus above 1 must be a whole number, not {self.gpus}.")
         if self.group is not None and not hasattr(self.group, "bundle_specs"):
@@ -48,7 +55,7 @@ class Placement:
         checks.normalize(self, resources=amounts)
 
     def __hash__(self) -> int:
-        return hash((self.shards, self.cpus, self.gpus, self.strategy))
+        return hash((self.shards, self.cpus, self.gpus, self.strategy, self.replicas))
 
 
 @dataclass(frozen=True)

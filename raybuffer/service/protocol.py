@@ -3,12 +3,12 @@
 A client has one `Call` under way to a shard at a time, and repeats it until it has the `Reply`.
 The shard answers the call's requests in order. A *change* is applied once: its result is kept as a
 *receipt*, which answers a repeat. A *question* is simply answered again. A *vigil* may take long,
-so it travels alone, beside the ordered calls.
+so it travels alone, beside the ordered calls. A shard is in its turn the client of its replica.
 """
 
 import dataclasses
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -171,7 +171,23 @@ class Written(Message):
     entry: dict[str, Any]
 
 
-Result = (None | int | str | Failure | Stored | Ids | Samples) | (
+class Holding(Message):
+    """The files of a replica's copy and their sizes, or none if it has no whole copy."""
+
+    files: dict[str, Count]
+
+
+class Patch(Message):
+    """Bytes for some spans of a file, end to end. The file needs `nbytes` to hold them."""
+
+    file: str
+    nbytes: Count
+    offsets: Array
+    sizes: Array
+    data: Array
+
+
+Result = (None | int | str | Failure | Stored | Ids | Samples | Holding | Patch) | (
     Drawn | Found | Copied | Figures | Arrivals | Surveyed | Written
 )
 
@@ -428,6 +444,12 @@ class Fulfil(Message):
     value: Failure | Ids | Dealt | int | None
 
 
+class Expect(Message):
+    """The client has yet to keep these promises, so their Ray calls are to go on waiting."""
+
+    keys: list[PromiseKey]
+
+
 # Vigils
 
 
@@ -458,11 +480,35 @@ class Snapshot(Vigil):
     is_periodic: bool
 
 
+# For a replica
+
+
+class Join(Message):
+    """A shard's first request. Gives `Holding`."""
+
+    keeps_files: bool  # or else it starts from nothing
+
+
+class Ship(Message):
+    """A patch for each of the ring's regions. Only with the journal do they make a whole copy."""
+
+    patches: list[Patch]
+    journal: tuple[Literal[0, 1], Count, Array] | None  # which file, an offset, and the bytes
+
+
+class Recover(Message):
+    """Gives the next `Patch` of a file, of one span, or None at its end."""
+
+    file: str
+    start: Count
+
+
 Request = (
     (Declare | Append | Revise | Prioritize | SetVersion | Take | Tally | Claim)
     | (Lease | Acknowledge | GiveBack | Recall | Clear | Reset | Restore)
     | (Ping | GetSpec | Draw | Peek | Find | Scan | ListIds | Report | Renew | Want | Enlist)
-    | (EndTurn | Unmapped | Fulfil | Watch | TakeTurn | Survey | Snapshot)
+    | (EndTurn | Unmapped | Fulfil | Expect | Watch | TakeTurn | Survey | Snapshot)
+    | (Join | Ship | Recover)
 )
 
 
@@ -481,6 +527,7 @@ class Reply(Message):
     steps: int = 1  # the rows that a sample may have
     lost_at: float = 0.0  # when the shard last lost rows, in seconds since 1970
     obstacle: str | None = None
+    lacks_replica: bool = False
 
 
 def unwrap(result: Any) -> Any:

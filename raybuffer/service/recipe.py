@@ -26,6 +26,9 @@ class Identity:
             return NAMED + self.name
         return f"shard/{self.token}/{index}"
 
+    def replica_name(self, index: int, node: str) -> str:
+        return f"replica/{self.token}/{index}/{node}"
+
     # Each shard has notes, which outlive its node.
 
     def notes_of(self, index: int) -> str:
@@ -38,6 +41,16 @@ class Identity:
         value = internal_kv._internal_kv_get(self.notes_of(index) + key, namespace=NAMESPACE)
         return None if value is None else value.decode()
 
+    def note_first(self, index: int, key: str, value: str) -> str | None:
+        """Unless there is such a note already. Gives the one that stands."""
+        internal_kv._internal_kv_put(self.notes_of(index) + key, value, False, namespace=NAMESPACE)
+        return self.noted(index, key)
+
+    def last_epoch(self, index: int) -> int:
+        """Of a shard's rosters, or 0."""
+        keys = internal_kv._internal_kv_list(self.notes_of(index) + "roster/", namespace=NAMESPACE)
+        return max((int(key.rpartition(b"/")[2]) for key in keys), default=0)
+
     def forget_notes(self) -> None:
         internal_kv._internal_kv_del(f"{self.token}/", del_by_prefix=True, namespace=NAMESPACE)
 
@@ -46,13 +59,17 @@ class Identity:
 class Recipe(Identity):
     spec: Spec  # as it was first served
     placement: Placement
-    own_group: Any  # the placement group, unless it is the caller's
+    own_groups: tuple[Any, ...]  # the placement groups, but for the caller's
     restore: str | None
     checkpoints: Checkpoints | None
 
     @property
     def shards(self) -> int:
         return self.placement.shards
+
+    @property
+    def has_replicas(self) -> bool:
+        return self.placement.replicas > 1
 
 
 def tokens_with_note(index: int, key: str) -> list[str]:

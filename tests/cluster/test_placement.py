@@ -123,7 +123,7 @@ def test_cuda_storage_goes_where_its_gpu_is_and_reserves_none_of_it(job, storage
     def _():
         for strategy in ("SPREAD", "PACK") * 4:
             placement = rb.Placement(shards, strategy=strategy)
-            group, _ = reserve(rb.Spec(100, storage=storage), placement, False, 30)
+            group = reserve(rb.Spec(100, storage=storage), placement, False, 30)[0].group
             assert set(homes_of(group)) <= expected
             assert ["GPU" in bundle for bundle in group.bundle_specs] == [False] * shards
             ray.util.remove_placement_group(group)
@@ -134,7 +134,7 @@ def test_cuda_storage_takes_the_bundles_of_the_callers_group_that_are_beside_a_g
     def _():
         spec = rb.Spec(100, storage="cuda")
         group = ray.util.placement_group([{"CPU": 0.5}, {"GPU": 1}])
-        assert reserve(spec, rb.Placement(2, group=group), False, 30)[1] == [1, 1]
+        assert reserve(spec, rb.Placement(2, group=group), False, 30) == [(group, 1)] * 2
         without = ray.util.placement_group([{"CPU": 0.5}])
         with pytest.raises(rb.PlacementError, match='needs a bundle on a node that has "cuda"'):
             rb.serve(spec, rb.Placement(group=without))

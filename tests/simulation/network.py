@@ -44,7 +44,7 @@ class Wire:
     """A `Carrier`: one connection, to one process of a shard."""
 
     def __init__(self, link, server):
-        self.link, self._server, self._network = link, server, link.network
+        self.link, self.server, self._network = link, server, link.network
         self.is_open = True
         self._client = None  # once the shard has had a call
         self._replies = {}
@@ -57,11 +57,11 @@ class Wire:
         network.count(self.link.process, frame)
         self._replies[reply] = None
         if network.befalls(network.weather.repeat):
-            self._server.process.after(network.world.rng.random() ** 4 * 5, self._arrive, frame)
+            self.server.process.after(network.world.rng.random() ** 4 * 5, self._arrive, frame)
         if network.befalls(network.weather.drop):
             self.close()
         if self.is_open or network.befalls(0.5):  # it may yet arrive, even after its repeat
-            self._server.process.after(network.latency(), self._arrive, frame, reply)
+            self.server.process.after(network.latency(), self._arrive, frame, reply)
         try:
             return frames.from_bytes(await reply, p.Reply)
         finally:
@@ -71,9 +71,9 @@ class Wire:
         if not self.is_open:
             return
         self.is_open = False
-        del self.link.wires[self], self._server.wires[self]
+        del self.link.wires[self], self.server.wires[self]
         if self._client is not None:
-            self._server.connected -= Counter([self._client])
+            self.server.connected -= Counter([self._client])
         for reply in self._replies:
             if not reply.done():
                 reply.set_exception(p.Unreachable("the connection was closed"))
@@ -82,11 +82,11 @@ class Wire:
         call = frames.from_bytes(frame, p.Call)
         if self.is_open and self._client is None and self.link.has_sockets:
             self._client = call.client
-            self._server.connected[call.client] += 1
-        self._server.loop.create_task(self._answer(call, reply))
+            self.server.connected[call.client] += 1
+        self.server.loop.create_task(self._answer(call, reply))
 
     async def _answer(self, call, reply):
-        network, frame = self._network, frames.to_bytes(await self._server.host.answer(call))
+        network, frame = self._network, frames.to_bytes(await self.server.host.answer(call))
         if reply is not None:
             network.count(self.link.process, frame)
             if network.befalls(network.weather.drop):
@@ -184,6 +184,11 @@ class SimulatedLink:
             if server.process.is_alive and self.cut_off_until <= self.network.world.now:
                 return Wire(self, server)
 
+    async def leads_to(self, shard, carrier):
+        if shard != self._own:
+            await self._call(shard, _door)
+        return shard == self._own or carrier.server is self._shards[shard].server
+
     async def whereabouts(self, shard, gpu):
         where = await self._call(shard, lambda host: host.whereabouts(gpu))
         return where if self.is_near else ELSEWHERE
@@ -215,6 +220,8 @@ class SimulatedLink:
         while world.now < end and any(ref.pickled is None for ref in refs):
             world.sleep(0.002)
         return [ref for ref in refs if ref.pickled is not None]
+
+    safe = ready
 
     def hang_up(self):
         for wire in list(self.wires):

@@ -12,13 +12,14 @@ from raybuffer.core.memory.arena import BLOCK
 from raybuffer.core.memory.device_blobs import DeviceBlobs
 from raybuffer.core.memory.machine import size_text
 from raybuffer.core.memory.regions import Memory
+from raybuffer.core.memory.spans import ARENA, RECORDS, TABLE
 from raybuffer.core.memory.storage import Source, Storage
 from raybuffer.core.rows.chunk import NO_BYTES, aligned, distinct_blobs, end_to_end, expected_parts
 from raybuffer.core.rows.copying import copy_blobs
 from raybuffer.core.rows.layout import Column, Layout
 from raybuffer.core.spec import Spec, device_of
 from raybuffer.core.tensors import signed, torch_dtype, unusable, usable_device
-from raybuffer.core.transfers import downloaded, staging, uploaded
+from raybuffer.core.transfers import Download, downloaded, staging, uploaded
 
 Array = np.ndarray
 
@@ -112,6 +113,36 @@ class DeviceStorage(DeviceSource, Storage):
         whole = self._allocate(self.wall + table, "The buffer needs")
         records = whole[self.wall :][: (slots + 1) * layout.row_bytes].view(-1, layout.row_bytes)
         DeviceSource.__init__(self, layout, records, self.refs, DeviceBlobs(whole[: self.wall]))
+        if layout.row_bytes:
+            self._by_slot["records"] = RECORDS, 0, layout.row_bytes
+
+    @property
+    def region_sizes(self) -> dict[int, int]:
+        records = self.slots * self.layout.row_bytes
+        return {TABLE: self.table.nbytes, ARENA: len(self.blobs), RECORDS: records}
+
+    def bytes_at(self, region: int, offsets: Array, sizes: Array) -> Array:
+        if region == TABLE or not len(sizes):
+            return super().bytes_at(TABLE, offsets, sizes)
+        spans = zip(offsets.tolist(), sizes.tolist(), strict=True)
+        views = [view for span in spans for view in self._views_of(region, *span)]
+        return np.concatenate(Download(views).arrays())
+
+    def put_bytes(self, region: int, offset: int, copied: bytes) -> None:
+        """Fills the device from a copy. What lies past the records is the copy's own padding."""
+        data = np.frombuffer(copied, np.uint8)
+        if region == ARENA:
+            self.grow_arena(-(-(offset + len(data)) // BLOCK) * BLOCK)
+        for view in self._views_of(region, offset, len(data)):
+            view.copy_(uploaded([data[: len(view)]], self.device)[0])
+            data = data[len(view) :]
+
+    def _views_of(self, region: int, offset: int, size: int) -> list[torch.Tensor]:
+        if region == RECORDS:
+            return [self.records[: self.slots].view(-1)[offset : offset + size]]
+        first = self.blobs.span(offset, size)
+        rest = size - len(first)
+        return [first, self.blobs.span(self.wall, rest)] if rest else [first]
 
     def _allocate(self, nbytes: int, purpose: str) -> torch.Tensor:
         try:

@@ -76,6 +76,7 @@ class Mutables:
             self._sweep()
         parts.reshape(-1, 2)[filled, 0] = cells = self._cells.take(sizes)
         self._nbytes += nbytes
+        self._storage.touch_blobs(cells, stored)
         return parts, self._storage.ready_cells(blobs, offsets, stored, cells)
 
     def revise(self, slots: Array, given: Layout, refs: Array, blobs: Any, is_shared: bool) -> None:
@@ -87,6 +88,7 @@ class Mutables:
             storage.settle()
         targets = references_of(given, layout)
         old = storage.refs[slots[:, None], targets[given.mutable_parts]]
+        storage.touch(slots, "former", "revised", "refs")
         self._former[slots] = storage.refs[slots[:, None], layout.mutable_references]
         self._stamps[slots] = self._state.revisions + 1
         barrier()
@@ -114,6 +116,7 @@ class Mutables:
         """Takes back an update that was never committed."""
         if len(slots := np.flatnonzero(self._stamps > self._state.revisions)):
             references = self._storage.layout.mutable_references
+            self._storage.touch(slots, "refs")
             self._storage.refs[slots[:, None], references] = self._former[slots]
             self._state.revisions += 1  # so that a reader who saw its values still copies again
 

@@ -8,7 +8,16 @@ import numpy as np
 
 from raybuffer.core.memory.machine import room_for_rows
 from raybuffer.core.memory.regions import Memory, carve, lay_out
-from raybuffer.core.rows.chunk import NO_BYTES, TERMINATED, UNFILLED, Chunk, Packed, compact
+from raybuffer.core.memory.spans import ARENA, TABLE, gathered, spans_of_blobs, spans_of_slots
+from raybuffer.core.rows.chunk import (
+    NO_BYTES,
+    TERMINATED,
+    UNFILLED,
+    Chunk,
+    Packed,
+    aligned,
+    compact,
+)
 from raybuffer.core.rows.compression import EXPANDER, damaged
 from raybuffer.core.rows.copying import (
     IN_ORDER,
@@ -22,6 +31,8 @@ from raybuffer.core.spec import Spec, device_of, is_timed
 
 # The header's words. A floor is published before any row below it is overwritten.
 TOKEN, FLOOR_ID, FLOOR_POSITION, HEAD, TAIL, BEAT, REVISIONS, ARENA_BYTES = range(8)
+HEADER_BYTES = 64
+LEDGER = "places", "placed", "former places", "holders", "deadlines"
 
 
 def table_places(spec: Spec, layout: Layout, slots: int) -> tuple[dict[str, Any], int]:
@@ -41,7 +52,7 @@ def table_places(spec: Spec, layout: Layout, slots: int) -> tuple[dict[str, Any]
             ("spent", (slots * bool(layout.outside),), np.int64),  # arena bytes of earlier rows
             ("revised", (changing,), np.int64),  # by which update, or 0
             ("former", (changing, len(layout.mutable_references), 2), np.int64),  # before it
-            ("born", (slots * is_timed(spec),), np.float64),  # by `time.monotonic`
+            ("born", (slots * is_timed(spec),), np.float64),  # by `State.now`
             # A queue's ledger, for each row and consumer.
             ("places", (entries,), np.int32),
             ("placed", (entries,), np.int64),  # by which change of the queue, or 0
@@ -104,9 +115,13 @@ class Source:
 
 
 class Storage(Source):
-    """A ring's rows in host memory."""
+    """A ring's rows in host memory.
+
+    Whoever changes any bytes but the header's must first `touch` them, or a replica misses them.
+    """
 
     wall = 0  # an offset in the arena that no write may cross, if there is one
+    trail: Callable[[np.ndarray], None] | None = None  # is told the spans that are touched
 
     def __init__(self, spec: Spec, layout: Layout, slots: int, memory: Memory) -> None:
         places, nbytes = table_places(spec, layout, slots)
@@ -123,6 +138,33 @@ class Storage(Source):
         super().__init__(layout, self.arrays["records"], self.arrays["refs"], blobs)
         self._records_at = places["records"][2]
         self._views = layout.views(self.records)
+        consumers = len(spec.sampler.consumers or ())
+        self._by_slot = {
+            name: (TABLE, places[name][2], array.strides[0] * (consumers if name in LEDGER else 1))
+            for name, array in self.arrays.items()
+            if array.size and name != "header"
+        }
+        self._touched: dict[tuple[str, ...], np.ndarray] = {}  # those, for each set of names
+
+    @property
+    def region_sizes(self) -> dict[int, int]:
+        return {TABLE: self.table.nbytes} | ({ARENA: len(self.blobs)} if self.arena else {})
+
+    def touch(self, slots: np.ndarray, *names: str) -> None:
+        """These slots of the named arrays, or of all of them, are about to change."""
+        if self.trail is not None and len(slots):
+            if (arrays := self._touched.get(names)) is None:
+                named = [self._by_slot[name] for name in names or self._by_slot]
+                arrays = self._touched[names] = np.array(named, np.int64)
+            self.trail(spans_of_slots(arrays, slots.astype(np.int64)))
+
+    def touch_blobs(self, offsets: np.ndarray, sizes: np.ndarray) -> None:
+        if self.trail is not None:
+            self.trail(spans_of_blobs(offsets, aligned(sizes)))
+
+    def bytes_at(self, region: int, offsets: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """A copy of some spans, on the host and end to end."""
+        return gathered(self.table.array if region == TABLE else self.blobs, offsets, sizes)
 
     def terminated(self, rows: np.ndarray) -> np.ndarray:
         return self.flags.take(rows) & TERMINATED > 0

@@ -46,6 +46,11 @@ class State:
     version: int = NO_VERSION  # the policy's
     expired: int = 0
     consumed: dict[str, dict[str, int]] = field(default_factory=dict)  # each consumer's totals
+    clock_shift: float = 0.0  # since a ring may have begun on a machine with another clock
+
+    def now(self) -> float:
+        """The time by which rows are born and leases end."""
+        return time.monotonic() + self.clock_shift
 
 
 class Arrivals(NamedTuple):
@@ -164,6 +169,8 @@ class Table:
             if chunk.ids is None
             else chunk.ids
         )
+        if self.storage.trail is not None:
+            self.storage.touch(self.slots_of(head, head + rows))
         if arrivals is None:
             self.raise_floor(tail)
         else:
@@ -172,7 +179,7 @@ class Table:
         first = self.write_records(chunk.rows.records, rows)
         _label(self.ids, self.streams, self.flags, first, ids, chunk.keys, chunk.lanes, chunk.flags)
         if len(self.born):
-            self.born[self.slots_of(head, head + rows)] = time.monotonic()
+            self.born[self.slots_of(head, head + rows)] = self.state.now()
         return predecessors(chunk.lanes, chunk.flags, last, head, tail)
 
     def move_to_head(self, slots: Array, flags: Array) -> None:
@@ -183,6 +190,7 @@ class Table:
         state, storage = self.state, self.storage
         self.raise_floor(state.tail)
         to = self.slots_of(state.head, state.head + len(slots))
+        storage.touch(to)
         self.write_records(storage.host_records(slots), len(slots))
         self.flags[to] = flags
         for array in (self.ids, self.streams, storage.refs, self.born):
@@ -243,6 +251,7 @@ class Table:
         self.arena.claim(end)
         self.raise_floor(tail)
         homes[new] = starts
+        self.storage.touch_blobs(starts, sizes)
         self.storage.write_blobs(source, offsets, sizes, starts)
         refs, slots = blobs.moved(chunk.rows.refs, homes), positions % self.slots
         if mutables:

@@ -135,8 +135,10 @@ class Groups(Eligibility):
     def _close(self, group: _Open) -> int:
         """Gives its first slot."""
         first, last = group.slots[0], group.slots[-1]
-        self._stored.flags[first] |= OPENS
-        self._stored.flags[last] |= CLOSES  # second, or a crash would leave it as remains
+        if not self._stored.flags[last] & CLOSES:
+            self._stored.touch(np.array([first, last]), "flags")
+            self._stored.flags[first] |= OPENS
+            self._stored.flags[last] |= CLOSES  # second, or a crash would leave it as remains
         self._forget(group)
         self.status[first] = ELIGIBLE
         self.counts[ELIGIBLE_ROWS] += 1

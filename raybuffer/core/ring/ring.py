@@ -101,7 +101,7 @@ class Ring(ABC):
 
     @property
     def due(self) -> float:
-        """When `keep_time` may next have something to do, by `time.monotonic`."""
+        """When `keep_time` may next have something to do, by `State.now`."""
         return self.eligibility.due if self.eligibility else math.inf
 
     @property
@@ -248,6 +248,7 @@ class Ring(ABC):
         if not ends:
             return
         slots = (np.array(ends) % self.table.slots).astype(np.int32)
+        self.table.storage.touch(slots, "flags")
         self.table.flags[slots] |= CUT
         if self.eligibility:
             self._release(self.eligibility.cut(slots))

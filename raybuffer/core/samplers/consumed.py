@@ -2,7 +2,6 @@
 
 import logging
 import math
-import time
 from collections.abc import Collection
 from functools import cached_property
 from typing import Any
@@ -75,7 +74,7 @@ class ConsumedRing(QueueRing):
 
     def lease(self, consumer: str, n: int, holder: Holder) -> Selection:
         """Lends the n oldest ready samples. The caller has seen that there are enough."""
-        index, deadline = self._names.index(consumer), time.monotonic() + self._queue.lease
+        index, deadline = self._names.index(consumer), self.state.now() + self._queue.lease
         starts = self._stages.oldest_ready(index, n)
         entries = self._ledger.entries(starts, index)
         earlier = self._ledger.deliveries(entries)

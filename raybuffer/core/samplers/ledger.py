@@ -7,6 +7,7 @@ keeps its former place, so that a recovery can undo what was never committed.
 
 import numpy as np
 
+from raybuffer.core.memory.storage import LEDGER
 from raybuffer.core.memory.table import Table
 
 Array = np.ndarray
@@ -44,10 +45,12 @@ class Ledger:
 
     def set_terms(self, entries: Array, holder: Holder, deadline: float) -> None:
         """They count only once the entries are LENT."""
+        self._touch(entries)
         self._holders[entries], self.deadlines[entries] = holder, deadline
 
     def move(self, entries: Array, state: Array | int, deliveries: Array) -> None:
         """An entry may move only once between two commits."""
+        self._touch(entries)
         self._former[entries] = self._places[entries]
         self._stamps[entries] = self._state.takes + 1
         self._places[entries] = deliveries * STATES + state
@@ -56,8 +59,12 @@ class Ledger:
     def undo(self) -> None:
         """Takes back the moves that were never committed."""
         entries = np.flatnonzero(self._stamps > self._state.takes)
+        self._touch(entries)
         self._places[entries] = self._former[entries]
         self._stamps[entries] = 0
+
+    def _touch(self, entries: Array) -> None:
+        self._table.storage.touch(entries // self.width, *LEDGER)
 
     # Copies
 
@@ -68,6 +75,7 @@ class Ledger:
 
     def begin(self, slots: Array, saved: Array | None, attempts: int) -> None:
         """For new rows. A saved sample that was on its last lease is given once more."""
+        self._table.storage.touch(slots, "places")
         if saved is None:
             self._by_slot[slots] = OWED
         else:

@@ -61,6 +61,7 @@ class PrioritizedRing(UniformRing):
             starts = starts - np.searchsorted(np.flatnonzero(is_stale), starts)
             slots, priorities = slots[~is_stale], priorities[~is_stale]
             self.state.stale_updates += len(ids) - len(slots)
+        self.table.storage.touch(slots, "priorities")
         _assign(self._raw, slots, priorities, starts)
         self._refresh(slots)
 
@@ -83,6 +84,7 @@ class PrioritizedRing(UniformRing):
     def _evict(self, tail: int) -> None:
         if tail > self.state.tail:
             slots = self.table.slots_of(self.state.tail, tail)
+            self.table.storage.touch(slots, "priorities")
             self._raw[slots] = self._sums[slots] = 0
             _propagate(self._sums, self._maxima, self._raw, self._levels, slots)
             super()._evict(tail)
@@ -108,8 +110,10 @@ class PrioritizedRing(UniformRing):
     def _rebuild(self) -> None:
         super()._rebuild()
         # Slots that were never written are left alone, so that they take no memory.
-        unfinished = np.flatnonzero(self._raw)
-        self._raw[unfinished[self.table.positions_of(unfinished) >= self.state.head]] = 0
+        written = np.flatnonzero(self._raw)
+        unfinished = written[self.table.positions_of(written) >= self.state.head]
+        self.table.storage.touch(unfinished, "priorities")
+        self._raw[unfinished] = 0
         self._refresh(self.table.live_slots())
 
 

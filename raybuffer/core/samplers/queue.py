@@ -126,6 +126,7 @@ class QueueRing(Ring):
         assert self.eligibility is not None
         rows = rows[rows >= 0]
         self.state.takes += 1
+        self.table.storage.touch(rows, "taken")
         self.table.taken[rows] = self.state.takes
         self.eligibility.take(rows, eligible)
         if self._counts_holes:
@@ -171,6 +172,7 @@ class QueueRing(Ring):
         self.commit()  # the next write may overwrite the originals
 
     def _clear_slots(self, slots: Array, chunk: Chunk) -> None:
+        self.table.storage.touch(slots, "taken")
         self.table.taken[slots] = 0
 
     def _move_slots(self, slots: Array, to: Array) -> None:
@@ -184,7 +186,9 @@ class QueueRing(Ring):
 
     def _undo(self) -> None:
         super()._undo()
-        self.table.taken[self.table.taken > self.state.takes] = 0  # a read that never finished
+        unfinished = np.flatnonzero(self.table.taken > self.state.takes)  # a read's
+        self.table.storage.touch(unfinished, "taken")
+        self.table.taken[unfinished] = 0
 
     def _rebuild(self) -> None:
         super()._rebuild()

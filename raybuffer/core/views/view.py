@@ -21,10 +21,12 @@ class Stored(Readable, Protocol):
     slots: int
     ids: Array
     flags: Array
-    born: Array  # when each came, by `time.monotonic`, if the view or the sampler is timed
+    born: Array  # when each came, by `State.now`, if the view or the sampler is timed
     device: Any  # None for the host. On any other, `column` has to wait for a copy
 
     def terminated(self, rows: Array) -> Array: ...
+
+    def touch(self, slots: Array, *names: str) -> None: ...
 
 
 class Folder(Protocol):

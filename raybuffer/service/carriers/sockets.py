@@ -114,7 +114,7 @@ class SocketCarrier(_End):
 
     def __init__(self, door: Door) -> None:
         super().__init__(door.countersign, frames.Parser(Reply, 2**62))
-        self._most_bytes = door.most_bytes
+        self.door = door
         self._serials = itertools.count(1)
         self._replies: dict[int, asyncio.Future[Any]] = {}  # serial 0 is the countersign
         self._wake_bytes = 1
@@ -138,7 +138,7 @@ class SocketCarrier(_End):
     async def exchange(self, call: Call) -> Reply:
         serial = next(self._serials) % (2**32 - 1) + 1
         pieces = frames.encode(call, serial)
-        frames.check_prefix(pieces[0], self._most_bytes)  # or it would be refused again and again
+        frames.check_prefix(pieces[0], self.door.most_bytes)  # or it would be sent again and again
         return await self._send_for_reply(serial, pieces)
 
     def buffer_updated(self, nbytes: int) -> None:

@@ -1,6 +1,7 @@
 """A client's requests to one shard: numbered, sent in order, and repeated until answered."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections import deque
@@ -12,6 +13,7 @@ import numpy as np
 from raybuffer.core.errors import Closed, SchemaError
 from raybuffer.core.ring.census import Census
 from raybuffer.core.rows.chunk import NO_BYTES, no_refs
+from raybuffer.service import notices
 from raybuffer.service import protocol as p
 from raybuffer.service.carriers import Carrier
 from raybuffer.service.carriers.frames import BadFrame
@@ -26,6 +28,8 @@ _CALL_BYTES = 4 << 20  # unless one request is larger
 _CALL_REQUESTS = 256
 _JOINED_BYTES = 1 << 16  # a larger chunk is worth a change of its own
 _RETRY_SECONDS = 0.02, 0.5
+# After so long without a reply, it asks whether the shard has moved. A vigil may rightly take 5 s.
+_SUSPECT_SECONDS, _SUSPECT_VIGIL_SECONDS = 2, 7
 
 
 class _Entry(NamedTuple):
@@ -55,6 +59,8 @@ class Connection:
         self._number = 0
         self._carrier: Carrier | None = None
         self._connecting = asyncio.Lock()
+        self._silent_since: float | None = None
+        self._suspecting: asyncio.Task[None] | None = None
         self.ended: str | None = None  # why no request will ever be answered
         self.failing_since: float | None = None
         self.obstacle: str | None = None  # what the shard says that it lacks
@@ -102,6 +108,7 @@ class Connection:
         if (self._sending or self._vigils) and not self._link.is_up(self.index):
             self.failing_since = self.failing_since or time.monotonic()
             self.hang_up()
+        self._suspect_silence()
         if self.is_down:
             for task, entry in self._vigils.items():
                 if not entry.is_patient:  # or it would be granted a turn that nobody ends
@@ -120,11 +127,28 @@ class Connection:
         self.ended = reason
         for entry in self._entries():
             _resolve(entry, p.Failure.of(Closed(reason)))
-        for task in filter(None, [self._sending, *self._vigils]):
+        for task in filter(None, [self._sending, self._suspecting, *self._vigils]):
             task.cancel()
         self._queued.clear()
         self._sending, self._sent = None, []
         self.hang_up()
+
+    def _suspect_silence(self) -> None:
+        """This process may have been idle or stopped while Ray gave its word."""
+        carrier, now = self._carrier, time.monotonic()
+        if not (carrier and carrier.is_open and (self._sending or self._vigils)):
+            self._silent_since = None
+            return
+        self._silent_since = self._silent_since or now
+        seconds = _SUSPECT_SECONDS if self._sending else _SUSPECT_VIGIL_SECONDS
+        if now - self._silent_since >= seconds and self._suspecting is None:
+            self._suspecting = self._background.spawn(self._close_if_outdated(carrier))
+
+    async def _close_if_outdated(self, carrier: Carrier) -> None:
+        with contextlib.suppress(Closed):
+            if not await self._link.leads_to(self.index, carrier) and carrier.is_open:
+                carrier.close()
+        self._suspecting = self._silent_since = None
 
     def _entries(self) -> list[_Entry]:
         return [*self._sent, *self._queued, *self._vigils.values()]
@@ -190,7 +214,10 @@ class Connection:
             await asyncio.sleep(pause)
             pause = min(2 * pause, _RETRY_SECONDS[1])
         results, reply.results = reply.results, []
-        self.reply, self.failing_since, self.is_down = reply, None, False
+        if reply.lacks_replica > self.reply.lacks_replica:
+            logger.warning("%s", notices.one_copy(self.index))
+        self.reply, self.is_down = reply, False
+        self.failing_since = self._silent_since = None
         return results
 
     async def _connected(self) -> Carrier:

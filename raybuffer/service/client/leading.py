@@ -106,7 +106,7 @@ class Leading:
 
     async def stats(self) -> Stats:
         reports = await self._told(self._client.ask_all(p.Report()))
-        down = ShardStats(0, None, None, 0)
+        down = ShardStats(0, None, None, 0, replicas=0)
         shards = [reports[i].shard if i in reports else down for i in range(self._client.shards)]
         figures = [report.figures for report in reports.values()]
         names = set(Stats.__dataclass_fields__) - {"shards", "capacity", "consumers"}

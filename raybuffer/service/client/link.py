@@ -20,6 +20,9 @@ class Link(Protocol):
     async def connect(self, shard: int) -> Carrier:
         """Waits for the shard's process. Raises Closed if there will never be one."""
 
+    async def leads_to(self, shard: int, carrier: Carrier) -> bool:
+        """False if that goes to a process that Ray has replaced, which may run on in silence."""
+
     async def whereabouts(self, shard: int, gpu: str | None) -> Whereabouts | str | None: ...
 
     def run(self, shard: int, job: bytes, on_failure: Callable[[Any], None] | None) -> Any:
@@ -36,3 +39,6 @@ class Link(Protocol):
 
     def ready(self, refs: list[Any], seconds: float = 0) -> list[Any]:
         """Those of the refs that have their value or their error. It waits that long for all."""
+
+    def safe(self, refs: list[Any]) -> list[Any]:
+        """Those that are ready and, if shards have replicas, would outlive their shard's node."""

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from raybuffer.service.client.connection import Connection
 from raybuffer.service.client.link import Link
-from raybuffer.service.protocol import Fulfil
+from raybuffer.service.protocol import Expect, Fulfil
 
 _REPEAT_SECONDS = 1
+_REMIND_SECONDS = 60
 _MOST_REPEATS = 128  # at a time
 
 
@@ -32,8 +33,11 @@ class Promises:
         self._link, self._connections = link, connections
         self.keys = zip(itertools.repeat(client), itertools.count())
         self.kept: dict[Any, _Kept] = {}  # by ref, until that is ready
+        self.unkept: dict[Any, int] = {}  # each one's shard, by its key. Any thread may add one
+        self._reminded = time.monotonic()
 
     def keep(self, promise: Promise, value: Any) -> None:
+        self.unkept.pop(promise.key, None)
         answer = self._connections[promise.shard].ask(Fulfil(promise.key, value))
         self.kept[promise.ref] = _Kept(promise, value, time.monotonic(), answer)
 
@@ -43,7 +47,7 @@ class Promises:
 
     def forget_ready(self) -> None:
         """A ref that is held keeps its value in Ray's memory."""
-        for ref in self._link.ready(list(self.kept)) if self.kept else ():
+        for ref in self._link.safe(list(self.kept)) if self.kept else ():
             del self.kept[ref]
 
     async def fall_below(self, most: int) -> None:
@@ -66,3 +70,7 @@ class Promises:
         for ref in late[:_MOST_REPEATS]:
             kept = self.kept.pop(ref)
             self.keep(kept.promise, kept.value)
+        if self._reminded < time.monotonic() - _REMIND_SECONDS:
+            self._reminded, unkept = time.monotonic(), self.unkept.copy()
+            for shard in set(unkept.values()):
+                self._connections[shard].ask(Expect([k for k in unkept if unkept[k] == shard]))

@@ -157,6 +157,8 @@ class Remote(Verbs):
         client, key = self._client, next(self._client.promises.keys) if waits else None
         shard = client.lead() if shard is None else shard
         job = Job(verb, arguments, (self._news.handle, self._news.born), key, time.time())
+        if key is not None:
+            client.promises.unkept[key] = shard
         tell = None if on_failure is None else partial(client.background.soon, on_failure)
         return Promise(key, shard, client.link.run(shard, job.pickled(), tell), verb == "pass_on")
 

@@ -26,25 +26,27 @@ def nodes_with(gpus: int) -> list[dict[str, Any]]:
     return [node for node in cluster.nodes() if node["Resources"].get("GPU", 0) >= gpus]
 
 
-def confined(bundle: dict[str, float], placement: Placement, gpus: int) -> dict[str, Any]:
-    """Arguments for a placement group whose bundles go only on nodes with that many GPUs."""
-    bundles, fit = [bundle] * placement.shards, nodes_with(gpus)
-    unfit = [node for node in cluster.nodes() if node["Resources"].get("GPU", 0) < gpus]
+def confined(
+    bundles: list[dict[str, float]], fit: list[dict[str, Any]], strategy: str
+) -> dict[str, Any]:
+    """Arguments for a placement group whose bundles go on none of today's other nodes."""
+    wanted = {node["NodeID"] for node in fit}
+    unfit = [node for node in cluster.nodes() if node["NodeID"] not in wanted]
     if not unfit:
         return {"bundles": bundles}
     if "bundle_label_selector" in inspect.signature(ray.util.placement_group).parameters:
         return {"bundles": bundles, "bundle_label_selector": [_selector(fit, unfit)] * len(bundles)}
     # An older Ray can only be given a node, by the resource that is named for its address.
-    fit = [node for node in fit if cluster.holds(node["Resources"], bundle)] or fit
-    turns = 1 if placement.strategy.endswith("PACK") else len(fit)
+    fit = [node for node in fit if cluster.holds(node["Resources"], bundles[0])] or fit
+    turns = 1 if strategy.endswith("PACK") else len(fit)
     addresses = (fit[index % turns]["NodeManagerAddress"] for index in range(len(bundles)))
-    return {"bundles": [bundle | {f"node:{address}": _SLIVER} for address in addresses]}
+    return {"bundles": [bundles[0] | {f"node:{address}": _SLIVER} for address in addresses]}
 
 
 def _selector(fit: list[dict[str, Any]], unfit: list[dict[str, Any]]) -> dict[str, str]:
     """It names no node that is wanted, so that a new one can take a lost one's place."""
     selector = {_NODE_ID: f"!in({','.join(node['NodeID'] for node in unfit)})"}
     types = {node["Labels"].get(_GPU_TYPE) for node in fit}
-    if all(types):
+    if types and all(types):
         selector[_GPU_TYPE] = f"in({','.join(sorted(types))})"
     return selector

@@ -18,7 +18,7 @@ from raybuffer.service import notices
 from raybuffer.service.cluster import private_ray
 from raybuffer.service.cluster.actor import Conditions, Shard
 from raybuffer.service.cluster.gpu_nodes import gpus_to_see
-from raybuffer.service.cluster.placement import check_rooms, reserve
+from raybuffer.service.cluster.placement import Seat, check_rooms, reserve
 from raybuffer.service.cluster.ray_link import result_of
 from raybuffer.service.cluster.teardown import STARTED, note_parts, tear_down, tear_down_named
 from raybuffer.service.handle import Handle
@@ -76,19 +76,20 @@ def serve(
     private_ray.join(or_start=True)
     if name in names():
         raise _taken(name)
-    group, bundles = reserve(spec, placement, detached, timeout)
-    own_group = group if placement.group is None else None
-    recipe = Recipe(secrets.token_hex(8), name, spec, placement, own_group, restore, checkpoints)
+    seats = reserve(spec, placement, detached, timeout)
+    groups = {seat.group.id: seat.group for seat in seats if placement.group is None}
+    own_groups = tuple(groups.values())
+    recipe = Recipe(secrets.token_hex(8), name, spec, placement, own_groups, restore, checkpoints)
     shards = STARTED[recipe.token] = []
     try:
-        for index, bundle in enumerate(bundles):
-            shards.append(_start_shard(recipe, index, group, bundle, detached))
+        for index, seat in enumerate(seats):
+            shards.append(_start_shard(recipe, index, seat, detached))
         note_parts(recipe, shards[0])
         found = _wait_until_started(recipe, shards, timeout)
         check_rooms(spec, placement, [(each.node, each.room) for each in found])
         result_of(shards[0].begin.remote())
     except BaseException:
-        tear_down(recipe, shards, own_group, gently=False)
+        tear_down(recipe, shards, own_groups, gently=False)
         raise
     for obstacle in filter(None, (each.crash_obstacle for each in found)):
         notices.say_once(recipe.token, notices.no_crash_survival(obstacle))
@@ -134,12 +135,12 @@ def _actor_class() -> Any:
     return ray.remote(Shard)
 
 
-def _start_shard(recipe: Recipe, index: int, group: Any, bundle: int, detached: bool) -> Any:
+def _start_shard(recipe: Recipe, index: int, seat: Seat, detached: bool) -> Any:
     placement = recipe.placement
     options = _actor_class().options(
         name=recipe.shard_name(index),
         lifetime="detached" if detached else "non_detached",
-        scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
+        scheduling_strategy=PlacementGroupSchedulingStrategy(*seat),
         num_cpus=placement.cpus,
         num_gpus=placement.gpus,
         resources=placement.resources,

@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple
 
 import ray
 from ray.util.placement_group import PlacementGroup
@@ -11,7 +11,7 @@ from ray.util.placement_group import PlacementGroup
 from raybuffer.core.errors import ConfigError, Error, NotReady, PlacementError
 from raybuffer.core.footprint import footprint
 from raybuffer.core.memory.machine import Room, size_text
-from raybuffer.core.spec import Spec
+from raybuffer.core.spec import Spec, device_of
 from raybuffer.service.cluster import nodes as cluster
 from raybuffer.service.cluster.gpu_nodes import confined, gpus_to_see, nodes_with
 from raybuffer.service.cluster.nodes import holds
@@ -20,19 +20,23 @@ from raybuffer.service.wait import Wait
 
 # Ray refuses an empty bundle, and a sliver of a CPU would block tasks that need whole ones.
 _LEAST_MEMORY = 1 << 20
+_ANY_BUNDLE = -1
+
+
+class Seat(NamedTuple):
+    group: PlacementGroup
+    bundle: int
 
 
 def bundle_for(spec: Spec, placement: Placement) -> dict[str, float]:
-    """What each shard reserves."""
+    """What each copy of a shard reserves."""
     bundle = {"CPU": placement.cpus, "GPU": placement.gpus, **(placement.resources or {})}
     bundle["memory"] = max(_bytes_a_shard(spec, placement), _LEAST_MEMORY)
     return {name: amount for name, amount in bundle.items() if amount}
 
 
-def reserve(
-    spec: Spec, placement: Placement, detached: bool, timeout: float | None
-) -> tuple[PlacementGroup, list[int]]:
-    """The group that the shards go in, and each one's bundle. A failure leaves no group behind."""
+def reserve(spec: Spec, placement: Placement, detached: bool, timeout: float | None) -> list[Seat]:
+    """Where each shard goes. A failure leaves no group behind."""
     if (obstacle := _obstacle(spec, placement)) and not _may_wait_for_nodes(timeout):
         raise obstacle
     wait, gpus = Wait(timeout), gpus_to_see(spec, placement)
@@ -44,29 +48,42 @@ def reserve(
         except NotReady as error:
             raise type(_obstacle(spec, placement) or PlacementError())(str(error)) from None
 
-    if (group := placement.group) is not None:
-        _bundle_indices(spec, placement, range(group.bundle_count))  # which may refuse at once
-        until(lambda: group.wait(1))  # Ray takes whole seconds only
-        homes = ray.util.placement_group_table(group)["bundles_to_node_id"]
-        fit = {node["NodeID"] for node in nodes_with(gpus)}
-        return group, _bundle_indices(spec, placement, [i for i in homes if homes[i] in fit])
+    if placement.group is not None:
+        _bundle_indices(spec, placement, range(placement.group.bundle_count))  # to refuse at once
+        until(lambda: placement.group.wait(1))  # Ray takes whole seconds only
+        return _seats_in_callers_group(spec, placement)
     if not nodes_with(gpus):
         demand = ray.util.placement_group([{"GPU": gpus}])  # which an autoscaler answers
         try:
             until(lambda: demand.wait(1) or nodes_with(gpus))
         finally:
             ray.util.remove_placement_group(demand)
-    group = ray.util.placement_group(
-        **confined(bundle_for(spec, placement), placement, gpus),
-        strategy=placement.strategy,
-        lifetime="detached" if detached else None,
-    )
+    bundle, groups = bundle_for(spec, placement), list[PlacementGroup]()
+
+    def add_group(count: int, strategy: str, taken: Collection[str] = ()) -> PlacementGroup:
+        fit = [node for node in nodes_with(gpus) if node["NodeID"] not in taken]
+        bundles, lifetime = (
+            confined([bundle] * count, fit, strategy),
+            "detached" if detached else None,
+        )
+        groups.append(ray.util.placement_group(**bundles, strategy=strategy, lifetime=lifetime))
+        until(lambda: groups[-1].wait(1))
+        return groups[-1]
+
     try:
-        until(lambda: group.wait(1))
+        if placement.replicas == 1:
+            group = add_group(placement.shards, placement.strategy)
+            return [Seat(group, index) for index in range(placement.shards)]
+        # Only a group of its own keeps a shard's copies apart, also when Ray replaces a bundle.
+        taken: set[str] = set()
+        for _ in range(placement.shards):
+            group = add_group(placement.replicas, "STRICT_SPREAD", taken)
+            taken.update(_homes(group).values() if placement.strategy == "STRICT_SPREAD" else ())
+        return [Seat(group, _ANY_BUNDLE) for group in groups]
     except BaseException:
-        ray.util.remove_placement_group(group)
+        for group in groups:
+            ray.util.remove_placement_group(group)
         raise
-    return group, list(range(placement.shards))
 
 
 def check_rooms(spec: Spec, placement: Placement, rooms: list[tuple[str, Room]]) -> None:
@@ -80,7 +97,8 @@ def check_rooms(spec: Spec, placement: Placement, rooms: list[tuple[str, Room]])
 
 
 def _bytes_a_shard(spec: Spec, placement: Placement) -> int:
-    if spec.storage != "cpu":
+    """Of host memory, which is also where the replica of rows on a GPU is."""
+    if spec.storage != "cpu" and not (device_of(spec.storage) and placement.replicas > 1):
         return 0
     # How well rows compress is unknown until they are written.
     nbytes = (spec.max_bytes or 0) if spec.schema is None else footprint(spec).least
@@ -105,7 +123,33 @@ def _obstacle(spec: Spec, placement: Placement) -> Error | None:
             f"Each shard needs {size_text(bundle['memory'])} of memory, but the largest node "
             f"offers {size_text(most)}. Lower the capacity, use more shards, or use Disk(...)."
         )
+    suitable = sum(holds(node, bundle) for node in nodes)
+    needed = placement.replicas * (placement.shards if placement.strategy == "STRICT_SPREAD" else 1)
+    if placement.group is None and placement.replicas > 1 and suitable < needed:
+        return PlacementError(
+            f"replicas={placement.replicas} needs {needed} nodes, and on each "
+            f"{_needs(spec, placement, bundle)}, but the cluster has {suitable} such "
+            f"node{'s' * (suitable != 1)} among its {len(cluster.nodes())}."
+        )
     return None
+
+
+def _homes(group: PlacementGroup) -> dict[int, str]:
+    """Each bundle's node."""
+    return ray.util.placement_group_table(group)["bundles_to_node_id"]
+
+
+def _seats_in_callers_group(spec: Spec, placement: Placement) -> list[Seat]:
+    """A shard keeps its bundle. Its replica finds one on another node, and reserves nothing."""
+    homes = _homes(placement.group)
+    if (spanned := len(set(homes.values()))) < placement.replicas:
+        raise PlacementError(
+            f"replicas={placement.replicas} needs {placement.replicas} nodes, but the bundles of "
+            f'the given group are on {spanned}. Make it with strategy="STRICT_SPREAD".'
+        )
+    fit = {node["NodeID"] for node in nodes_with(gpus_to_see(spec, placement))}
+    bundles = _bundle_indices(spec, placement, [i for i in homes if homes[i] in fit])
+    return [Seat(placement.group, bundle) for bundle in bundles]
 
 
 def _bundle_indices(spec: Spec, placement: Placement, allowed: Iterable[int]) -> list[int]:
@@ -132,10 +176,15 @@ def _amounts(resources: dict[str, float]) -> str:
     )
 
 
+def _needs(spec: Spec, placement: Placement, bundle: dict[str, float]) -> str:
+    gpu = f' on a node that has "{spec.storage}"' if gpus_to_see(spec, placement) else ""
+    return (_amounts(bundle) or "a bundle") + gpu
+
+
 def _asked(spec: Spec, placement: Placement, bundle: dict[str, float]) -> str:
-    needs = _amounts(bundle) or "a bundle"
-    if gpus_to_see(spec, placement):
-        needs += f' on a node that has "{spec.storage}"'
+    needs = _needs(spec, placement, bundle)
+    if placement.replicas > 1:
+        needs += f" on {placement.replicas} nodes"
     if placement.shards == 1:
         return f"1 shard needs {needs}"
     return f"{placement.shards} shards need {needs} each"

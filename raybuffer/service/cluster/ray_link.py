@@ -111,6 +111,13 @@ class RayLink:
         notices.say_once(self.service, notices.no_sockets(opened))
         return RayCalls(self, shard)
 
+    async def leads_to(self, shard: int, carrier: Carrier) -> bool:
+        if not isinstance(carrier, SocketCarrier):
+            return True
+        if (door := await self.call(shard, "door")) != carrier.door:
+            self._doors.pop(shard, None)
+        return door == carrier.door
+
     async def whereabouts(self, shard: int, gpu: str | None) -> Whereabouts | str | None:
         return await self.call(shard, "whereabouts", gpu)
 
@@ -139,6 +146,13 @@ class RayLink:
             if not ray.is_initialized():
                 return refs
             return ray.wait(refs, num_returns=len(refs), timeout=seconds, fetch_local=False)[0]
+
+    def safe(self, refs: list[Any]) -> list[Any]:
+        with _USING_RAY:
+            if not ray.is_initialized():
+                return refs
+            is_fetched = self._recipe.has_replicas
+            return ray.wait(refs, num_returns=len(refs), timeout=0, fetch_local=is_fetched)[0]
 
     async def call(self, shard: int, method: str, *arguments: Any) -> Any:
         """Ray repeats it after a crash, so it fails only if the shard has gone for good."""

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import ray
@@ -14,7 +15,9 @@ from raybuffer.service.recipe import NAMED, Identity, Recipe, find_actor, is_up,
 STARTED: dict[str, list[Any]] = {}
 
 
-def tear_down(service: Identity, shards: list[Any], own_group: Any, gently: bool = True) -> None:
+def tear_down(
+    service: Identity, shards: list[Any], own_groups: Iterable[Any], gently: bool = True
+) -> None:
     # Another handle may have ended them, or they may be of a Ray that has since been shut down.
     shards = [each for index, each in enumerate(shards) if _bears(each, service.shard_name(index))]
     if gently and (closing := [shard.close.remote() for shard in shards if is_up(shard)]):
@@ -22,8 +25,8 @@ def tear_down(service: Identity, shards: list[Any], own_group: Any, gently: bool
     for shard in shards:
         ray.kill(shard, no_restart=True)
     STARTED.pop(service.token, None)
-    if own_group is not None:
-        ray.util.remove_placement_group(own_group)
+    for group in own_groups:
+        ray.util.remove_placement_group(group)
     service.forget_notes()
     deadline = time.monotonic() + 5  # so that the name can be taken again as soon as this returns
     while shards and _bears(shards[0], service.shard_name(0)) and time.monotonic() < deadline:
@@ -32,8 +35,8 @@ def tear_down(service: Identity, shards: list[Any], own_group: Any, gently: bool
 
 def note_parts(recipe: Recipe, first_shard: Any) -> None:
     """Leaves word for `tear_down_named`."""
-    group = recipe.own_group and recipe.own_group.id.hex()
-    recipe.note(0, _parts_key(first_shard), json.dumps([recipe.shards, group]))
+    groups = [group.id.hex() for group in recipe.own_groups]
+    recipe.note(0, _parts_key(first_shard), json.dumps([recipe.shards, groups]))
 
 
 def tear_down_named(name: str) -> None:
@@ -46,10 +49,10 @@ def tear_down_named(name: str) -> None:
         ray.kill(first, no_restart=True)
         return
     service = Identity(tokens[0], name)
-    count, group = json.loads(service.noted(0, _parts_key(first)) or "")
+    count, groups = json.loads(service.noted(0, _parts_key(first)) or "")
     shards = [first, *(_find(service.shard_name(index)) for index in range(1, count))]
-    own_group = group and PlacementGroup(ray.PlacementGroupID(bytes.fromhex(group)))
-    tear_down(service, shards, own_group)
+    own_groups = [PlacementGroup(ray.PlacementGroupID(bytes.fromhex(each))) for each in groups]
+    tear_down(service, shards, own_groups)
 
 
 def _parts_key(first_shard: Any) -> str:

@@ -63,7 +63,7 @@ class Changes:
             case p.Recall():
                 ring.recall((client, change.holder))
             case p.KeepTime():
-                ring.keep_time(time.monotonic(), change.dead)
+                ring.keep_time(ring.state.now(), change.dead)
             case p.Declare():
                 self._declare(layout_from(change.layout))
                 return p.spec_text(durable.ring.spec)

@@ -31,6 +31,13 @@ class Journal:
         (self._turn, summary), *rest = max(logs, key=lambda entries: entries[0][0])
         return [summary, *rest]
 
+    def since(self, turn: int, offset: int) -> tuple[int, int, bytes]:
+        """What a copy that has come so far lacks: the log's turn, an offset in it, and the rest."""
+        offset = offset if turn == self._turn else 0
+        file = self._files[self._turn % 2]
+        file.seek(offset)
+        return self._turn, offset, file.read()
+
     def begin(self, summary: Any) -> None:
         self._turn, self._end = self._turn + 1, 0
         self._files[self._turn % 2].truncate(0)

@@ -25,8 +25,9 @@ _REAPED = (
 
 
 class Keeper:
-    def __init__(self, recipe: Recipe, index: int) -> None:
-        self._notes = NAMESPACE, recipe.notes_of(index)
+    def __init__(self, recipe: Recipe, index: int, shard: str) -> None:
+        """`shard` is the id of the shard's actor. On one node, it and a replica have one keeper."""
+        self._shard, self._notes = shard, (NAMESPACE, recipe.notes_of(index))
         # The node is in the name, since several of Ray's nodes may share a machine.
         node = ray.get_runtime_context().get_node_id()
         self._address = f"\0raybuffer/{recipe.token}/{index}/{node[:16]}"
@@ -89,7 +90,7 @@ class Keeper:
             listener.bind(self._address)
             listener.listen()
             self._call()
-            shard = context.gcs_address, str(context.get_actor_id()), self._notes
+            shard = context.gcs_address, self._shard, self._notes
             orders = Orders(listener.fileno(), _raylet(), *shard, sys.path)
             subprocess.run(
                 [sys.executable, "-I", "-S", keeper_process.__file__, json.dumps(orders)],

@@ -5,7 +5,7 @@ Nothing here outlives the process: Ray repeats the call, and the client its `Ful
 
 import asyncio
 import time
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any
 
 from raybuffer.core.errors import Closed, Error
@@ -18,12 +18,23 @@ _UNCOLLECTED_SECONDS = 30
 class Mailbox:
     def __init__(self) -> None:
         self._open: dict[PromiseKey, tuple[asyncio.Future[Any], float]] = {}
+        self._doubts: dict[PromiseKey, asyncio.TimerHandle] = {}
 
     async def value(self, key: PromiseKey) -> Any:
         try:
             return unwrap(await asyncio.shield(self._future(key)))
         finally:
             self._open.pop(key, None)
+            self.expect([key])
+
+    def doubt(self, key: PromiseKey, seconds: float, failure: Failure) -> None:
+        """Fails a promise unless its client keeps it, or says that it will, within that time."""
+        loop = asyncio.get_running_loop()
+        self._doubts[key] = loop.call_later(seconds, self.fulfil, key, failure)
+
+    def expect(self, keys: Iterable[PromiseKey]) -> None:
+        for key in self._doubts.keys() & keys:
+            self._doubts.pop(key).cancel()
 
     def fulfil(self, key: PromiseKey, value: Any) -> None:
         if not (future := self._future(key)).done():

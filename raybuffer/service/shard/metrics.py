@@ -20,6 +20,7 @@ GAUGES = {
     "sample_age_seconds": "Mean age of the rows drawn lately",
     "incomplete": "Groups that wait for more rows",
     "restarts": "Times that the shard's process has restarted",
+    "replicas": "Current copies of the shard's rows, its own included",
 }
 COUNTERS = {
     "stored": "Rows written",
@@ -74,7 +75,7 @@ class Meter:
         if len(marks) > _MOST_MARKS:  # older times are kept ever more coarsely
             marks[: _MOST_MARKS // 2] = marks[: _MOST_MARKS // 2 : 2]
 
-    def figures(self, ring: Ring, restarts: int) -> dict[str, float]:
+    def figures(self, ring: Ring, restarts: int, replicas: int) -> dict[str, float]:
         now, state = time.monotonic(), ring.state
         then, stored, sampled = (
             self._history[0] if self._history else (now, state.stored, state.sampled)
@@ -96,6 +97,7 @@ class Meter:
             "sample_rate": max(state.sampled - sampled, 0) / seconds,
             "sample_age_seconds": self._age,
             "restarts": restarts,
+            "replicas": replicas,
             "stored": state.stored,
             "sampled": state.sampled,
             "read_wait_seconds": self.read_wait_seconds,

@@ -75,7 +75,7 @@ def find(ring: Ring, request: Find) -> Found:
 
 def peek(ring: Ring, request: Peek) -> Arrivals:
     born = consumed(ring, request.consumer).arrivals(request.consumer, request.samples)
-    return Arrivals(born + (time.time() - time.monotonic()))
+    return Arrivals(born + (time.time() - ring.state.now()))
 
 
 def leased(ring: Ring, lease: Lease, client: int, ids: np.ndarray) -> Samples | None:

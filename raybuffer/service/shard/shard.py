@@ -38,6 +38,7 @@ class Shard:
         self.changes = Changes(durable)
         self.unmapped = {why} if (why := why_unavailable()) else set()  # why readers cannot map it
         self.changed = Signal()
+        self.replica_node: str | None = None  # where the other current copy is
         self._spare_rng = generator(None)
         self._turns: dict[int, float] = {}  # the readers in line, and when the first one began
         self._heard: set[int] = set()  # the clients that have called since the last chores
@@ -45,6 +46,10 @@ class Shard:
     @property
     def ring(self) -> Ring:
         return self.durable.ring
+
+    @property
+    def lacks_replica(self) -> bool:
+        return self.durable.recipe.has_replicas and self.replica_node is None
 
     async def answer(self, call: p.Call) -> p.Reply:
         self._heard.add(call.client)
@@ -65,7 +70,9 @@ class Shard:
                     results[-1] = self._rows_on_lease(request, lent, call.client)
         ring, loss = self.ring, self.durable.loss
         sizes = ring.nbytes // max(ring.size, 1), ring.steps(ring.spec.view)
-        return p.Reply(results, ring.census(), *sizes, loss[0] if loss else 0)
+        return p.Reply(
+            results, ring.census(), *sizes, loss[0] if loss else 0, None, self.lacks_replica
+        )
 
     def apply(self, change: p.Change, ticket: Ticket | None = None) -> p.Result:
         """Every change comes this way, and is committed with its receipt before it is answered."""
@@ -90,14 +97,14 @@ class Shard:
         accounts = self.durable.receipts.accounts
         self._keep_time(self.changes.leases.dead_borrowers(self.ring, connected, accounts))
         self.durable.replace_dead_keeper()
-        return self.changes.meter.figures(self.ring, self.durable.restarts)
+        return self._figures()
 
     def whereabouts(self, gpu: str | None) -> shared_memory.Whereabouts | str | None:
         table, arena = map(self.durable.region_file, ("table", "arena"))
         return shared_memory.whereabouts(self.ring, table, arena, gpu)
 
     def _keep_time(self, dead: list[int]) -> None:
-        if dead or self.ring.due <= time.monotonic():
+        if dead or self.ring.due <= self.ring.state.now():
             self.apply(p.KeepTime(dead))
 
     def _rows_on_lease(self, lease: p.Lease, lent: p.Ids, client: int) -> p.Result:
@@ -125,6 +132,8 @@ class Shard:
                 return drawn
             case p.Fulfil():
                 self._mailbox.fulfil(question.key, question.value)
+            case p.Expect():
+                self._mailbox.expect(question.keys)
             case p.Peek():
                 return reading.peek(ring, question)
             case p.Find():
@@ -136,8 +145,7 @@ class Shard:
             case p.GetSpec():
                 return p.spec_text(ring.spec)
             case p.Report():
-                figures = changes.meter.figures(ring, self.durable.restarts)
-                figures["written"] = ring.state.written
+                figures = self._figures() | {"written": ring.state.written}
                 return p.Figures(figures, self._stats(), ring.consumer_stats())
             case p.Renew():
                 changes.leases.renew(client, to_ids(question.streams).tolist(), question.loans)
@@ -200,9 +208,21 @@ class Shard:
 
         return Snapshots(self.durable)
 
+    @property
+    def crash_obstacle(self) -> str | None:
+        return None if self.replica_node else self.durable.crash_obstacle
+
+    @property
+    def _copies(self) -> int:
+        return 2 if self.replica_node else 1
+
+    def _figures(self) -> dict[str, float]:
+        return self.changes.meter.figures(self.ring, self.durable.restarts, self._copies)
+
     def _stats(self) -> ShardStats:
-        obstacle = self.durable.crash_obstacle
+        obstacle = self.crash_obstacle
         crash = [notices.no_crash_survival(obstacle)] if obstacle else []
+        crash += [notices.one_copy(self.ring.shard)] if self.lacks_replica else []
         return ShardStats(
             self.ring.size,
             os.getpid(),
@@ -211,6 +231,8 @@ class Shard:
             survives_crash=not obstacle,
             shares_memory=not self.unmapped,
             notices=(*crash, *map(notices.no_shared_memory, sorted(self.unmapped))),
+            replicas=self._copies,
+            replica_node_id=self.replica_node,
         )
 
 

@@ -1,0 +1,1 @@
+"""A second copy of each shard, on another node: the same bytes, which a shard can recover from."""

@@ -1,0 +1,150 @@
+"""A shard's side of replication: it feeds its replica, replaces it, and holds replies back."""
+
+import asyncio
+import logging
+import math
+import time
+from typing import NoReturn
+
+from raybuffer.service import protocol as p
+from raybuffer.service.replication.line import Gone, Line
+from raybuffer.service.replication.roster import Arbiter, Roster, enter
+from raybuffer.service.replication.shipments import Shipments
+from raybuffer.service.shard.shard import Shard
+from raybuffer.service.wait import Signal
+
+logger = logging.getLogger("raybuffer")
+
+BEAT_SECONDS = 0.5  # within which changes that nobody waits for are shipped
+# A shard answers only for so long after it last heard that it has no successor. Ray takes longer
+# than this to give a node up.
+TRUST_SECONDS = 5
+_MOST_PAUSE_SECONDS = 30  # between tries at making a replica
+
+
+class Leader:
+    def __init__(self, shard: Shard, arbiter: Arbiter, roster: Roster) -> None:
+        self._shard, self._durable, self._arbiter = shard, shard.durable, arbiter
+        self._use(roster)
+        self._safe = 0.0 if shard.replica_node else math.inf  # the commits that may be acknowledged
+        self._wanted = 0  # and those that a reply waits for
+        self._trusted_until = 0.0
+        self._is_wanted, self._has_progress = Signal(), Signal()
+        self.last_failure: str | None = None  # of a replica
+
+    async def safeguard(self, call: p.Call) -> None:
+        """Returns once the call may be answered. A repeat waits as its first try did."""
+        commits = self._durable.commits if any(map(self._must_last, call.requests)) else 0
+        if commits > self._wanted:
+            self._wanted = commits
+            self._is_wanted.notify()
+        while self._safe < commits or time.monotonic() > self._trusted_until:
+            await self._has_progress.wait(TRUST_SECONDS)
+
+    async def keep_a_replica(self) -> NoReturn:
+        pause = 0.0
+        while True:
+            node = self._shard.replica_node or await self._start_replica(pause)
+            try:
+                await self._lead(Line(self._arbiter, self._shard.ring.shard, node))
+            except Exception as error:
+                if not isinstance(error, Gone):
+                    logger.exception("A shard could not feed its replica.")
+                pause = 0 if self._shard.replica_node else min(2 * pause + 1, _MOST_PAUSE_SECONDS)
+                await self._go_on_without(node, str(error))
+
+    async def keep_trust(self) -> NoReturn:
+        """Asks Ray, while no replica vouches for this process by taking its shipments."""
+        while True:
+            if (asked := time.monotonic()) > self._trusted_until - TRUST_SECONDS + 2 * BEAT_SECONDS:
+                if not await self._arbiter.is_alive(self._arbiter.node):
+                    await self._resign()
+                self._trust(asked)
+            await asyncio.sleep(BEAT_SECONDS)
+
+    async def close(self) -> None:
+        if (node := self._shard.replica_node) is not None:
+            await self._arbiter.end_replica(node)
+
+    def _must_last(self, request: p.Message) -> bool:
+        """A reader's count of its samples is not worth a wait, unless a ratio depends on it."""
+        if isinstance(request, p.Tally):
+            return self._durable.ring.spec.limit.samples_per_insert is not None
+        return isinstance(request, p.Change)
+
+    async def _start_replica(self, pause: float) -> str:
+        self._durable.trail.start_over(is_on=False)
+        await asyncio.sleep(pause)
+        while (node := await self._arbiter.spare_node()) is None:
+            await asyncio.sleep(2 * BEAT_SECONDS)
+        await self._arbiter.start_replica(node)
+        return node
+
+    async def _lead(self, line: Line) -> None:
+        is_current = self._shard.replica_node is not None
+        holding = await line.watch(line.ask(self._roster.epoch, p.Join(keeps_files=is_current)))
+        if is_current and not holding.files:
+            raise Gone("it has lost its copy")
+        shipments = Shipments(self._durable, holding.files)
+        if not is_current:
+            self._durable.trail.start_over(is_on=True)
+            await line.watch(self._catch_up(line, shipments))
+            await self._enter(self._arbiter.node, line.node)
+        await line.watch(self._feed(line, shipments))
+
+    async def _catch_up(self, line: Line, shipments: Shipments) -> None:
+        """Changes wait for a shipment already, so that the new replica cannot fall behind."""
+        is_whole = False
+        self._release(self._durable.commits)
+        while not is_whole:
+            commits = self._durable.commits
+            is_whole = await self._ship(line, shipments)
+            self._release(commits)
+
+    async def _feed(self, line: Line, shipments: Shipments) -> NoReturn:
+        while True:
+            commits, sent = self._durable.commits, time.monotonic()
+            is_whole = await self._ship(line, shipments)
+            self._trust(sent)
+            if is_whole:
+                self._release(commits)
+                if self._wanted <= commits:
+                    await self._is_wanted.wait(BEAT_SECONDS)
+
+    async def _ship(self, line: Line, shipments: Shipments) -> bool:
+        """Gives whether the replica then has all that was committed when this began."""
+        await line.ask(self._roster.epoch, shipment := shipments.next())
+        shipments.arrived()
+        return shipment.journal is not None
+
+    async def _go_on_without(self, node: str, why: str) -> None:
+        """Ray's head must know first, or a successor could recover from the outdated copy."""
+        self.last_failure, what = why, "could not make a replica"
+        if self._shard.replica_node is not None:
+            await self._enter(self._arbiter.node)
+            what = "has lost its replica"
+        self._release(math.inf)
+        logger.warning("Shard %d %s on node %s: %s.", self._shard.ring.shard, what, node, why)
+        await self._arbiter.end_replica(node)
+
+    async def _enter(self, *nodes: str) -> None:
+        if not await enter(self._arbiter, roster := self._roster.followed_by(*nodes)):
+            await self._resign()
+        self._use(roster)
+
+    def _use(self, roster: Roster) -> None:
+        self._roster = roster
+        self._shard.replica_node = next(iter(roster.besides(self._arbiter.node)), None)
+
+    def _release(self, commits: float) -> None:
+        self._safe = commits
+        self._has_progress.notify()
+
+    def _trust(self, since: float) -> None:
+        self._trusted_until = max(self._trusted_until, since + TRUST_SECONDS)
+        self._has_progress.notify()
+
+    async def _resign(self) -> None:
+        logger.warning("Shard %d ends here: Ray has given its node up.", self._shard.ring.shard)
+        self._arbiter.resign()
+        await asyncio.get_running_loop().create_future()

@@ -1,0 +1,74 @@
+"""A shard's requests to one replica: repeated until answered, or until Ray's verdict."""
+
+import asyncio
+import contextlib
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from raybuffer.core.errors import Closed
+from raybuffer.service import protocol as p
+from raybuffer.service.carriers import Carrier
+from raybuffer.service.replication.roster import Arbiter
+from raybuffer.service.wait import Wait
+
+Value = TypeVar("Value")
+
+_LOOK_SECONDS = 0.25
+
+
+class Gone(Exception):
+    """A replica is of no more use. The text says why."""
+
+
+class Line:
+    def __init__(self, arbiter: Arbiter, shard: int, node: str) -> None:
+        self._arbiter, self._shard, self.node = arbiter, shard, node
+        self._carrier: Carrier | None = None
+        self._sequence = 0
+        self._wait: Wait | None = None  # for the request under way
+
+    async def ask(self, epoch: int, request: Any) -> Any:
+        """Only within `watch`."""
+        self._sequence, self._wait = self._sequence + 1, Wait(None)
+        call = p.Call(epoch, self._sequence, [request])
+        while (reply := await self._try(call)) is None:
+            await asyncio.sleep(_LOOK_SECONDS)
+        self._wait = None
+        if isinstance(result := reply.results[0], p.Failure):
+            raise Gone(result.text.rstrip("."))
+        return result
+
+    async def watch(self, work: Coroutine[Any, Any, Value]) -> Value:
+        """Runs work that asks the replica. No silence ends it, however long: only Ray's word."""
+        task = asyncio.ensure_future(work)
+        try:
+            while True:
+                wait = self._wait
+                if (await asyncio.wait([task], timeout=_LOOK_SECONDS))[0]:
+                    return task.result()
+                if wait is not None and wait is self._wait:
+                    wait.check(self._why_silent)
+                    await self._check_alive()
+        finally:
+            task.cancel()
+            if self._carrier is not None and self._carrier.is_open:
+                self._carrier.close()
+
+    async def _try(self, call: p.Call) -> p.Reply | None:
+        with contextlib.suppress(p.Unreachable, Closed):
+            if self._carrier is None or not self._carrier.is_open:
+                self._carrier = await self._arbiter.connect(self.node)
+            return await self._carrier.exchange(call)
+        return None
+
+    async def _check_alive(self) -> None:
+        if not await self._arbiter.is_alive(self.node):
+            raise Gone("Ray has found its node dead")
+        if not await self._arbiter.has_replica(self.node):
+            raise Gone("its process has ended")
+
+    def _why_silent(self) -> str:
+        return (
+            f"Shard {self._shard} waits for its replica on node {self.node} to answer, or for Ray "
+            f"to find that node dead. Can the two nodes reach each other?"
+        )

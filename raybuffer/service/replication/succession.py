@@ -1,0 +1,94 @@
+"""What a restarted shard does before it opens its files: it sees that they are a current copy.
+
+Ray may have started it on its old node, on its replica's, or on one that has neither. Only the
+roster says which copies count, so an outdated or an empty one never replaces a good one.
+"""
+
+import asyncio
+import contextlib
+import logging
+from typing import Any
+
+from raybuffer.service import protocol as p
+from raybuffer.service.replication.line import Gone, Line
+from raybuffer.service.replication.replica import is_whole, write_at
+from raybuffer.service.replication.roster import Arbiter, Roster, enter
+from raybuffer.service.shard import kept_files
+from raybuffer.service.shard.kept_files import SEAL, TRAILS, Files, new_file
+
+logger = logging.getLogger("raybuffer")
+
+_RETRY_SECONDS = 1
+
+
+class Succession:
+    def __init__(self, arbiter: Arbiter, keeper: Any, shard: int, storage: Any) -> None:
+        self._arbiter, self._keeper, self._shard, self._storage = arbiter, keeper, shard, storage
+        self._node = arbiter.node
+        self._roster = Roster()
+
+    async def run(self) -> Roster:
+        """Leaves the best files that there are with this node's keeper. Gives their roster."""
+        self._roster = await self._arbiter.roster()
+        await self._enter(*self._roster.nodes)  # from now on, no predecessor can enter a roster
+        await self._relieve_replica()
+        files, others = self._keeper.take_over(), self._roster.besides(self._node)
+        if self._node not in self._roster.nodes or not kept_files.is_intact(files):
+            self._discard(files)
+        if not is_whole(files, self._storage):
+            others = await self._fetch_from_any(others, files)
+        elif TRAILS[0] not in files:  # they were a replica's, so nothing says how the other differs
+            others = []
+        await self._enter(self._node, *others)
+        return self._roster
+
+    async def _enter(self, *nodes: str) -> None:
+        self._roster = self._roster.followed_by(*nodes)
+        if not await enter(self._arbiter, self._roster):
+            self._arbiter.resign()  # if it is the rightful process after all, Ray starts another
+            await asyncio.get_running_loop().create_future()
+
+    async def _relieve_replica(self) -> None:
+        """The new epoch stops any shipment, so it is not ended in the middle of one."""
+        if await self._arbiter.has_replica(self._node):
+            line = Line(self._arbiter, self._shard, self._node)
+            with contextlib.suppress(Gone):
+                await line.watch(line.ask(self._roster.epoch, p.Join(keeps_files=True)))
+            await self._arbiter.end_replica(self._node)
+
+    async def _fetch_from_any(self, nodes: list[str], own: Files) -> list[str]:
+        """Gives the node that it copied. While one lives, its memory may outlast any failure."""
+        for node in nodes:
+            while await self._arbiter.is_alive(node):
+                await self._arbiter.start_replica(node)
+                line = Line(self._arbiter, self._shard, node)
+                try:
+                    if await line.watch(self._fetch(line, own)):
+                        return [node]
+                    break
+                except Gone as why:
+                    logger.warning("Shard %d cannot yet copy its replica: %s.", self._shard, why)
+                    await self._arbiter.end_replica(node)
+                    await asyncio.sleep(_RETRY_SECONDS)
+        return []
+
+    async def _fetch(self, line: Line, own: Files) -> bool:
+        epoch = self._roster.epoch
+        if not (sizes := (await line.ask(epoch, p.Join(keeps_files=True))).files):
+            return False
+        self._discard(own)
+        files = {name: new_file(name, self._storage) for name in (*sizes, *TRAILS, SEAL)}
+        for name, size in sizes.items():
+            files[name].truncate(size)
+            start = 0
+            while piece := await line.ask(epoch, p.Recover(name, start)):
+                write_at(files[name], piece.offsets.item(0), piece.data)
+                start = piece.nbytes
+        kept_files.seal(files, True)
+        self._keeper.hold(files)
+        return True
+
+    def _discard(self, files: Files) -> None:
+        self._keeper.hold({})
+        kept_files.erase(files)
+        files.clear()

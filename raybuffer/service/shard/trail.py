@@ -1,0 +1,49 @@
+"""The spans in which a shard's bytes may differ from its replica's.
+
+Each is noted in kept memory before its bytes change. So after a crash the replica is still good,
+and needs only these.
+"""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from raybuffer.service.shard.kept_files import size_of
+
+_SPAN_BYTES = 24
+
+
+class Trail:
+    """New spans go to one of its two files, while those of the other are on their way."""
+
+    def __init__(self, files: tuple[Any, Any]) -> None:
+        self._files, self._turn = [file.fileno() for file in files], 0
+        self._ends = [size_of(file) // _SPAN_BYTES * _SPAN_BYTES for file in files]
+        self._is_on = True
+
+    def add(self, spans: np.ndarray) -> None:
+        data, turn = spans.tobytes() if self._is_on else b"", self._turn
+        while data:
+            written = os.pwrite(self._files[turn], data, self._ends[turn])
+            data, self._ends[turn] = data[written:], self._ends[turn] + written
+
+    def take(self) -> np.ndarray:
+        """All the spans so far. They stay in kept memory until `forget_taken`."""
+        data = [os.pread(*each, 0) for each in zip(self._files, self._ends, strict=True) if each[1]]
+        self._turn = 1 - self._turn
+        return np.frombuffer(b"".join(data), np.int64).reshape(-1, 3)
+
+    def forget_taken(self) -> None:
+        self._empty(1 - self._turn)
+
+    def start_over(self, is_on: bool | None = None) -> None:
+        """For when the whole ring is to be copied anyway, or there is no replica."""
+        self._is_on = self._is_on if is_on is None else is_on
+        self._empty(0)
+        self._empty(1)
+
+    def _empty(self, turn: int) -> None:
+        if self._ends[turn]:
+            os.ftruncate(self._files[turn], 0)
+            self._ends[turn] = 0
