@@ -175,6 +175,7 @@ class Holding(Message):
     """The files of a replica's copy and their sizes, or none if it has no whole copy."""
 
     files: dict[str, Count]
+    trail: Array  # of a copy that was a shard's own: the spans that it had not shipped
 
 
 class Patch(Message):

@@ -31,23 +31,23 @@ class Host:
     obstacle = None
 
     def __init__(self, image=None):
-        self._files, self.notes = {}, dict(image.notes) if image else {}
+        self.files, self.notes = {}, dict(image.notes) if image else {}
         for name, (size, content) in image.files.items() if image else ():
-            file = self._files[name] = memory_file(name)
+            file = self.files[name] = memory_file(name)
             file.write(content)
             file.truncate(size)
 
     def take_over(self):
-        return _reopened(self._files)
+        return _reopened(self.files)
 
     def hold(self, files):
-        self._files = _reopened(files)
+        self.files = _reopened(files)
 
     def is_missing(self):
         return False
 
     def image(self, line=""):
-        files = {name: _content(file.fileno()) for name, file in self._files.items()}
+        files = {name: content_of(file.fileno()) for name, file in self.files.items()}
         return Image(files, dict(self.notes), line)
 
 
@@ -56,7 +56,7 @@ def _reopened(files):
     return {name: OpenFile.of(file).open("r+b") for name, file in files.items()}
 
 
-def _content(descriptor):
+def content_of(descriptor):
     end = 0
     with contextlib.suppress(OSError):
         while True:

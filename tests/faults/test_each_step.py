@@ -206,7 +206,7 @@ def start(monkeypatch):
         host = host or Host(image)
         monkeypatch.setattr(Recipe, "note", lambda *call: host.notes.update([call[2:]]))
         monkeypatch.setattr(Recipe, "noted", lambda _, index, key: host.notes.get(key))
-        recipe = Recipe("token", None, spec, rb.Placement(), None, None, None)
+        recipe = Recipe("token", None, spec, rb.Placement(), (), None, None)
         return Shard(Durable(recipe, 0, host), Mailbox(), "node"), host
 
     return start

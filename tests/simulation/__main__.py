@@ -8,6 +8,7 @@ import traceback
 import torch
 
 from tests.simulation.pipeline.run import PipelineRun
+from tests.simulation.replicas.run import ReplicatedPipelineRun, ReplicatedRun
 from tests.simulation.run import Run
 
 
@@ -17,8 +18,10 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the seed to start from")
     parser.add_argument("--replay", type=int, metavar="SEED", help="run one, and tell its story")
     parser.add_argument("--pipeline", action="store_true", help="run queues with consumers")
+    parser.add_argument("--replicas", action="store_true", help="with replicas, and lost nodes")
     options = parser.parse_args()
-    kind = PipelineRun if options.pipeline else Run
+    kinds = (ReplicatedRun, ReplicatedPipelineRun) if options.replicas else (Run, PipelineRun)
+    kind = kinds[options.pipeline]
     torch.set_num_threads(1)
     if options.replay is not None:
         return replay(kind(options.replay))

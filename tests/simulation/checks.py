@@ -5,11 +5,13 @@ import math
 from collections import Counter
 
 import raybuffer as rb
+from raybuffer.core.ring.ids import SHARD_SHIFT
 from raybuffer.core.ring.limit import slack_of
 from raybuffer.core.spec import share
 from raybuffer.service.protocol import LEASE_SECONDS, RENEW_SECONDS
 from tests.model import Model
 from tests.simulation.history import DONE, FAILED, MUTABLE, Asking, samples_in
+from tests.simulation.history import row as row_of
 from tests.simulation.update_checks import UpdateAudit
 from tests.simulation.workloads import MOST_PREFETCH, MOST_ROWS, MOST_SAMPLES, drain
 
@@ -104,6 +106,9 @@ class Audit:
     def _check_samples(self, seen, model):
         rows = {row.serial: row for row in model.rows}
         for each, asking in seen:
+            if self._may_be_undone(each, asking):
+                self._check_rows_alone(each)
+                continue
             expected = each.serial in rows and model.sample_at(rows[each.serial], self.spec.view)
             serials = [step["serial"] for step in each.steps]
             assert expected, f"The sample of rows {serials} should not exist."
@@ -124,6 +129,22 @@ class Audit:
                 f"A stale sample came after set_version({asking.version}): {each}."
             )
             self.updates.check_sample(each, asking, [row.serial for row in expected.rows])
+
+    def _may_be_undone(self, sample, asking):
+        """A read does not wait for the replica, unless it takes from a queue."""
+        doubts = (
+            () if self.spec.sampler.takes_rows else self.ledger.doubts[sample.id >> SHARD_SHIFT]
+        )
+        return any(asking.began <= last and first <= asking.ended for first, last in doubts)
+
+    def _check_rows_alone(self, sample):
+        serials = [self.ledger.serials.get(id_) for id_ in sample.row_ids or [sample.id]]
+        assert serials == [step["serial"] for step in sample.steps], f"{sample} has another's id."
+        for step in (
+            sample.steps if self.spec.view.shape or not self.spec.view.needs_neighbours else ()
+        ):
+            due = row_of(step["serial"])["next_obs"]
+            assert step.get("next_obs", due) == due, f"A row is torn: {step}."
 
     def _check_queue(self, model):
         times = Counter(each.serial for each, _ in self.history.seen)
@@ -174,9 +195,10 @@ class Audit:
 
     def _check_probabilities(self, model):
         for row in model.rows:
-            row.priority, program = self.history.priorities.get(row.serial, (row.priority, None))
+            id_ = self.landed[row.serial].id
+            row.priority, program = self.history.priorities.get(id_, (row.priority, None))
             if program in self.killed:  # its update may never have left
-                self.handle.update_priorities([self.landed[row.serial].id], [row.priority])
+                self.handle.update_priorities([id_], [row.priority])
         for newest in (None, 5):
             chances = model.probabilities(newest=newest)
             batch = self.cluster.get(self.handle.sample(len(chances), newest=newest))

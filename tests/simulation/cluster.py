@@ -28,7 +28,7 @@ class _Recipe(Recipe):
         return self.notes.get((index, key))
 
 
-class _Keeper(images.Host):
+class Keeper(images.Host):
     def __init__(self, world):
         super().__init__()
         self._world, self.unusable_until = world, 0.0
@@ -44,16 +44,16 @@ class _Handle(Remote):
         return device
 
 
-class _Server:
+class Server:
     """One process of a shard."""
 
-    def __init__(self, cluster, index, keeper, node):
+    def __init__(self, cluster, index, keeper, node, arbiter=lambda server: None):
         self.process = Process(cluster.world, f"shard {index}")
         self.loop = cluster.new_loop(self.process)
         self.link = SimulatedLink(cluster, self.loop, own=index)
-        self.wires, self.connected = {}, Counter()
+        self.link.own_server, self.wires, self.connected = self, {}, Counter()
         self._opens_at = keeper.unusable_until + 2  # by when its clients have tried again
-        self.loop.call_soon(self._start, cluster.recipe, index, keeper, node)
+        self.loop.call_soon(self._start, cluster.recipe, index, keeper, node, arbiter(self))
 
     def has_served_since(self, then):
         return self.process.is_alive and max(self.process.paused_until, self._opens_at) < then
@@ -63,8 +63,8 @@ class _Server:
         for wire in list(self.wires):
             wire.close()
 
-    def _start(self, recipe, index, keeper, node):
-        self.host = Host(recipe, index, keeper, self.link, node)
+    def _start(self, recipe, index, keeper, node, arbiter):
+        self.host = Host(recipe, index, keeper, self.link, node, arbiter)
         self.host.connected = self.connected
 
 
@@ -73,13 +73,13 @@ class Shard:
 
     def __init__(self, cluster, index):
         self._cluster, self._index, self._world = cluster, index, cluster.world
-        self._keeper = _Keeper(self._world)
+        self._keeper = Keeper(self._world)
         self.node = f"node {index}"
         self.is_up = True  # as Ray has it
         self.calls = {}  # Ray's, until they have their results
 
     def start(self):
-        self.server = _Server(self._cluster, self._index, self._keeper, self.node)
+        self.server = Server(self._cluster, self._index, self._keeper, self.node)
         self.is_up = True
         for call in self.calls:
             call.submit()
@@ -130,10 +130,13 @@ class Program:
 
 
 class Cluster:
+    shard_kind, replicas = Shard, 1
+
     def __init__(self, world, spec, shards=1):
         self.world, self.network, self._loops = world, Network(world), []
-        self.recipe = _Recipe("simulated", None, spec, rb.Placement(shards), None, None, None)
-        self.shards = [Shard(self, index) for index in range(shards)]
+        placement = rb.Placement(shards, replicas=self.replicas)
+        self.recipe = _Recipe("simulated", None, spec, placement, (), None, None)
+        self.shards = [self.shard_kind(self, index) for index in range(shards)]
         for shard in self.shards:
             shard.start()
         world.push(self._close)

@@ -128,7 +128,7 @@ class History:
     def __init__(self, spec):
         self.streams, self.updates = [], []
         self.seen = []  # each sample, and how it was asked for
-        self.priorities = {}  # each row's latest, and the program that gave it
+        self.priorities = {}  # each id's latest, and the program that gave it
         self.clears = 0
         self.version, self.versioner = 0, None  # the latest, and the program that set it
         self.forfeited = 0  # the most samples that callers may have thrown away unseen

@@ -166,7 +166,7 @@ class SimulatedLink:
         self.network, self.loop, self.process = cluster.network, loop, loop.process
         self.shards, self._shards, self._own = len(cluster.shards), cluster.shards, own
         self.is_near, self.has_sockets = is_near, has_sockets
-        self.wires = {}
+        self.wires, self.own_server = {}, None
         self.cut_off_until = self.cut_off_seconds = 0.0
 
     def check(self):
@@ -177,7 +177,7 @@ class SimulatedLink:
 
     async def connect(self, shard):
         if shard == self._own:
-            return InMemory(self._shards[shard].server.host.answer)
+            return InMemory(self.own_server.host.answer)
         while True:
             await self._call(shard, _door)
             server = self._shards[shard].server

@@ -48,6 +48,8 @@ class Run:
     A `spec`, `shards`, `weather` or `upsets` that is given is not left to the seed.
     """
 
+    cluster_kind = Cluster
+
     def __init__(self, seed, **given):
         self._given = given
         self.world, self.story = World(seed), []
@@ -97,7 +99,7 @@ class Run:
             self._launch(workloads.Clearing)
 
     def _serve(self, spec, shards):
-        self.cluster = Cluster(self.world, spec, shards)
+        self.cluster = self.cluster_kind(self.world, spec, shards)
         self._upsets = self._given.get("upsets", self.rng.choice([0, 0.05, 0.25]))
         chances = self.rng.choices([0, 0.01, 0.05, 0.2], [3, 3, 3, 1], k=3)
         weather = self.cluster.network.weather = self._given.get("weather", Weather(*chances))
@@ -120,9 +122,7 @@ class Run:
         return workload
 
     def _storm(self):
-        """A run has only some kinds of fault, since one can hide what another would show."""
-        kinds = self._kill_shard, self._pause_shard, self._kill, self._pause, self._cut_off
-        faults = [fault for fault in kinds if self.rng.random() < 0.5]
+        faults = self._choose_faults()
         until, rate = self.world.now + STORM_SECONDS, self.rng.choice([0.3, 1])
         while self.world.now < until:
             self.world.sleep(self.rng.expovariate(rate))
@@ -130,6 +130,11 @@ class Run:
             if faults:
                 self._healed_at = max(self._healed_at, self.world.now + seconds + 1)
                 self.rng.choice(faults)(seconds)
+
+    def _choose_faults(self):
+        """A run has only some kinds of fault, since one can hide what another would show."""
+        kinds = self._kill_shard, self._pause_shard, self._kill, self._pause, self._cut_off
+        return [fault for fault in kinds if self.rng.random() < 0.5]
 
     def _heal(self):
         self.world.sleep(self._healed_at - self.world.now + 2)

@@ -14,8 +14,13 @@ class UpdateAudit:
             if "mark" in step.values and (serial := step.values["serial"]) in landed:
                 self._values[serial].append((0, landed[serial].when))
         for revision in ledger.revisions:
-            for serial, stamp in revision.stamps.items():
+            for serial, stamp in revision.written.items():
                 self._values[serial].append((stamp, revision.when))
+        self._missed = {  # stamps that came with an id which an undone change gave
+            stamp
+            for x in ledger.revisions
+            for stamp in {*x.stamps.values()} - {*x.written.values()}
+        }
         self._sent = defaultdict(list)  # by program and serial
         for update in history.updates:
             for serial in update.stamps:
@@ -69,4 +74,5 @@ class UpdateAudit:
         """A read comes after its handle's earlier updates, even those not yet acknowledged."""
         applied = dict(self._values[serial])
         earlier = [x for x in self._sent[asking.program, serial] if x.returned_at <= asking.began]
+        earlier = [x for x in earlier if x.stamps[serial] not in self._missed]
         return max([asking.began, *(applied.get(x.stamps[serial], math.inf) for x in earlier)])

@@ -283,7 +283,7 @@ class Reading(Workload):
             assert len({each.id for each in samples}) == n, "A batch has a sample twice."
         if self.updates and self.spec.sampler.uses_priorities:
             priority = self.rng.randint(1, 20)
-            self.history.priorities |= {each.serial: (priority, self.program) for each in samples}
+            self.history.priorities |= {each.id: (priority, self.program) for each in samples}
             self.insist(self.handle.update_priorities, batch.ids, [priority] * n)
         if self.history.mutable and self.rng.random() < 0.2:
             ids = (batch.ids if batch.row_ids is None else batch.row_ids).numpy()

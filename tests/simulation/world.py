@@ -35,6 +35,7 @@ class Process:
         self.world, self.name = world, name
         self.is_alive = True
         self.paused_until = self.paused_seconds = 0.0
+        self.clock_skew = 0.0  # since each machine counts from its own start
         self.log = []  # what raybuffer logged here
 
     def after(self, seconds, work, *arguments):
@@ -92,7 +93,7 @@ class World(contextlib.ExitStack):
     def __enter__(self):
         _here.world, _here.caller = self, self.main
         self.callback(vars(_here).clear)
-        self._replace(time, "monotonic", lambda: self.now)
+        self._replace(time, "monotonic", lambda: self.now + self.running.clock_skew)
         self._replace(time, "monotonic_ns", lambda: int(self.now * 1e9))
         self._replace(time, "time", lambda: self.now + 1.7e9)
         self._replace(secrets, "randbits", self.rng.getrandbits)

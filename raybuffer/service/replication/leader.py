@@ -7,7 +7,7 @@ import time
 from typing import NoReturn
 
 from raybuffer.service import protocol as p
-from raybuffer.service.replication.line import Gone, Line
+from raybuffer.service.replication.line import Ended, Gone, Line
 from raybuffer.service.replication.roster import Arbiter, Roster, enter
 from raybuffer.service.replication.shipments import Shipments
 from raybuffer.service.shard.shard import Shard
@@ -19,6 +19,8 @@ BEAT_SECONDS = 0.5  # within which changes that nobody waits for are shipped
 # A shard answers only for so long after it last heard that it has no successor. Ray takes longer
 # than this to give a node up.
 TRUST_SECONDS = 5
+# That writes wait for a current copy to get a process. Ray starts none on a node that it drains.
+_START_SECONDS = 15
 _MOST_PAUSE_SECONDS = 30  # between tries at making a replica
 
 
@@ -29,6 +31,7 @@ class Leader:
         self._safe = 0.0 if shard.replica_node else math.inf  # the commits that may be acknowledged
         self._wanted = 0  # and those that a reply waits for
         self._trusted_until = 0.0
+        self._has_fed = False  # whether the replica's present process has taken a shipment
         self._is_wanted, self._has_progress = Signal(), Signal()
         self.last_failure: str | None = None  # of a replica
 
@@ -44,10 +47,12 @@ class Leader:
     async def keep_a_replica(self) -> NoReturn:
         pause = 0.0
         while True:
-            node = self._shard.replica_node or await self._start_replica(pause)
+            node, self._has_fed = self._shard.replica_node or await self._spare_node(pause), False
             try:
                 await self._lead(Line(self._arbiter, self._shard.ring.shard, node))
             except Exception as error:
+                if isinstance(error, Ended) and self._has_fed:
+                    continue
                 if not isinstance(error, Gone):
                     logger.exception("A shard could not feed its replica.")
                 pause = 0 if self._shard.replica_node else min(2 * pause + 1, _MOST_PAUSE_SECONDS)
@@ -72,20 +77,21 @@ class Leader:
             return self._durable.ring.spec.limit.samples_per_insert is not None
         return isinstance(request, p.Change)
 
-    async def _start_replica(self, pause: float) -> str:
+    async def _spare_node(self, pause: float) -> str:
         self._durable.trail.start_over(is_on=False)
         await asyncio.sleep(pause)
         while (node := await self._arbiter.spare_node()) is None:
             await asyncio.sleep(2 * BEAT_SECONDS)
-        await self._arbiter.start_replica(node)
         return node
 
     async def _lead(self, line: Line) -> None:
         is_current = self._shard.replica_node is not None
-        holding = await line.watch(line.ask(self._roster.epoch, p.Join(keeps_files=is_current)))
+        await self._arbiter.start_replica(line.node)
+        joining = line.ask(self._roster.epoch, p.Join(keeps_files=is_current))
+        holding = await line.watch(joining, _START_SECONDS if is_current else math.inf)
         if is_current and not holding.files:
             raise Gone("it has lost its copy")
-        shipments = Shipments(self._durable, holding.files)
+        shipments = Shipments(self._durable, holding)
         if not is_current:
             self._durable.trail.start_over(is_on=True)
             await line.watch(self._catch_up(line, shipments))
@@ -105,6 +111,7 @@ class Leader:
         while True:
             commits, sent = self._durable.commits, time.monotonic()
             is_whole = await self._ship(line, shipments)
+            self._has_fed = True
             self._trust(sent)
             if is_whole:
                 self._release(commits)

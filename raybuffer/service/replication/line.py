@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import math
+import time
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
@@ -18,6 +20,10 @@ _LOOK_SECONDS = 0.25
 
 class Gone(Exception):
     """A replica is of no more use. The text says why."""
+
+
+class Ended(Gone):
+    """Only its process has gone, so its keeper may have its files."""
 
 
 class Line:
@@ -38,9 +44,9 @@ class Line:
             raise Gone(result.text.rstrip("."))
         return result
 
-    async def watch(self, work: Coroutine[Any, Any, Value]) -> Value:
-        """Runs work that asks the replica. No silence ends it, however long: only Ray's word."""
-        task = asyncio.ensure_future(work)
+    async def watch(self, work: Coroutine[Any, Any, Value], seconds: float = math.inf) -> Value:
+        """Runs work that asks the replica. By default no silence ends it: only Ray's word."""
+        task, until = asyncio.ensure_future(work), time.monotonic() + seconds
         try:
             while True:
                 wait = self._wait
@@ -49,8 +55,11 @@ class Line:
                 if wait is not None and wait is self._wait:
                     wait.check(self._why_silent)
                     await self._check_alive()
+                if time.monotonic() > until:
+                    raise Gone(f"it did not start within {seconds:g} s")
         finally:
-            task.cancel()
+            if not task.cancel():
+                task.exception()  # which Ray's word may have overtaken
             if self._carrier is not None and self._carrier.is_open:
                 self._carrier.close()
 
@@ -65,7 +74,7 @@ class Line:
         if not await self._arbiter.is_alive(self.node):
             raise Gone("Ray has found its node dead")
         if not await self._arbiter.has_replica(self.node):
-            raise Gone("its process has ended")
+            raise Ended("its process has ended")
 
     def _why_silent(self) -> str:
         return (

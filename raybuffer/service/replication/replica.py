@@ -12,6 +12,7 @@ from raybuffer.core.spec import Disk, device_of
 from raybuffer.service import protocol as p
 from raybuffer.service.shard import kept_files
 from raybuffer.service.shard.kept_files import JOURNALS, SEAL, TRAILS, Files, is_region, new_file
+from raybuffer.service.shard.trail import left_in
 
 
 class Replica:
@@ -21,7 +22,7 @@ class Replica:
         """The keeper's files may be a shard's own, which has since restarted elsewhere."""
         self._storage, self._keeper, self._latest = storage, keeper, (epoch, 0)
         self._has_joined = False
-        self._files = {k: v for k, v in keeper.take_over().items() if k not in TRAILS}
+        self._files = keeper.take_over()
         self._regions: dict[str, Region] = {}
         self._whole: set[str] = set()  # the regions that its journal stands for
         self._is_whole = is_whole(self._files, storage)
@@ -72,7 +73,8 @@ class Replica:
             )
         self._has_joined = True
         names = sorted([*JOURNALS, *self._whole]) if self._is_whole else []
-        return p.Holding({name: kept_files.size_of(self._files[name]) for name in names})
+        trail = left_in(self._files[name] for name in TRAILS if name in self._files)
+        return p.Holding({name: kept_files.size_of(self._files[name]) for name in names}, trail)
 
     def _write(self, shipment: p.Ship) -> None:
         """What may fail comes before the seal is broken."""
@@ -85,7 +87,9 @@ class Replica:
             self._write_journal(*shipment.journal)
             self._whole, self._is_whole = names, True
         kept_files.seal(self._files, self._is_whole)
-        self._drop_regions_but(names | self._whole)
+        self._keep_only(
+            {*JOURNALS, SEAL, *names, *self._whole, *(() if shipment.journal else TRAILS)}
+        )
 
     def _region_for(self, patch: p.Patch) -> Region:
         if not (is_region(patch.file) and is_sound(patch)):
@@ -105,8 +109,8 @@ class Replica:
             self._files[name].truncate(0)
         write_at(self._files[JOURNALS[index]], offset, entries)
 
-    def _drop_regions_but(self, names: set[str]) -> None:
-        if outdated := {k for k in self._files if is_region(k) and k not in names}:
+    def _keep_only(self, names: set[str]) -> None:
+        if outdated := self._files.keys() - names:
             dropped = {name: self._files.pop(name) for name in outdated}
             self._regions = {k: v for k, v in self._regions.items() if k in names}
             self._keeper.hold(self._files)

@@ -5,7 +5,7 @@ Whatever changes behind the sweep is on the trail, so the copy is whole when the
 snapshot is taken, and nothing piles up meanwhile.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -23,12 +23,13 @@ _MOST_PIECES = 256
 
 
 class Shipments:
-    def __init__(self, durable: Durable, held: Container[str]) -> None:
-        """`held` names the files that the replica has, but for what is on the trail."""
+    def __init__(self, durable: Durable, holding: p.Holding) -> None:
         self._durable, self._sweep = durable, iter(list[Span]())
         self._journal_place = 0, 0
         durable.on_new_ring = self._start_sweep
-        if self._name(TABLE) not in held:
+        if self._name(TABLE) in holding.files:
+            durable.trail.add(holding.trail)
+        else:
             self._start_sweep()
 
     def next(self) -> p.Ship:
@@ -42,7 +43,7 @@ class Shipments:
             return p.Ship(patches, None)
         turn, offset, entries = self._durable.journal.since(*self._journal_place)
         self._journal_place = turn, offset + len(entries)
-        return p.Ship(patches, (turn % 2, offset, np.frombuffer(entries, np.uint8)))
+        return p.Ship(patches, (1 if turn % 2 else 0, offset, np.frombuffer(entries, np.uint8)))
 
     def arrived(self) -> None:
         self._durable.trail.forget_taken()

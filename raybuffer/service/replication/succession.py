@@ -14,7 +14,7 @@ from raybuffer.service.replication.line import Gone, Line
 from raybuffer.service.replication.replica import is_whole, write_at
 from raybuffer.service.replication.roster import Arbiter, Roster, enter
 from raybuffer.service.shard import kept_files
-from raybuffer.service.shard.kept_files import SEAL, TRAILS, Files, new_file
+from raybuffer.service.shard.kept_files import SEAL, Files, new_file
 
 logger = logging.getLogger("raybuffer")
 
@@ -37,8 +37,6 @@ class Succession:
             self._discard(files)
         if not is_whole(files, self._storage):
             others = await self._fetch_from_any(others, files)
-        elif TRAILS[0] not in files:  # they were a replica's, so nothing says how the other differs
-            others = []
         await self._enter(self._node, *others)
         return self._roster
 
@@ -77,7 +75,7 @@ class Succession:
         if not (sizes := (await line.ask(epoch, p.Join(keeps_files=True))).files):
             return False
         self._discard(own)
-        files = {name: new_file(name, self._storage) for name in (*sizes, *TRAILS, SEAL)}
+        files = {name: new_file(name, self._storage) for name in (*sizes, SEAL)}
         for name, size in sizes.items():
             files[name].truncate(size)
             start = 0

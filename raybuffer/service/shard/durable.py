@@ -160,10 +160,10 @@ class Durable:
             self.generation = generation
             self._adopt(ring)
             self.summarise()
-            self.on_new_ring()
         finally:
             self._drop_other_generations()
             self.keeper.hold(self.files)
+        self.on_new_ring()
         if old is not None and old.layout is not None:
             if old.table.before_overwrite is not None:  # a checkpoint is still reading it
                 old.table.before_overwrite(old.state.head)

@@ -1,10 +1,11 @@
 """The spans in which a shard's bytes may differ from its replica's.
 
-Each is noted in kept memory before its bytes change. So after a crash the replica is still good,
-and needs only these.
+Each is noted in kept memory before its bytes change. Two current copies differ only within their
+trails, so after a crash neither has to be copied whole.
 """
 
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ class Trail:
 
     def __init__(self, files: tuple[Any, Any]) -> None:
         self._files, self._turn = [file.fileno() for file in files], 0
-        self._ends = [size_of(file) // _SPAN_BYTES * _SPAN_BYTES for file in files]
+        self._ends = list(map(_end_of, files))
         self._is_on = True
 
     def add(self, spans: np.ndarray) -> None:
@@ -30,9 +31,8 @@ class Trail:
 
     def take(self) -> np.ndarray:
         """All the spans so far. They stay in kept memory until `forget_taken`."""
-        data = [os.pread(*each, 0) for each in zip(self._files, self._ends, strict=True) if each[1]]
         self._turn = 1 - self._turn
-        return np.frombuffer(b"".join(data), np.int64).reshape(-1, 3)
+        return _read(zip(self._files, self._ends, strict=True))
 
     def forget_taken(self) -> None:
         self._empty(1 - self._turn)
@@ -47,3 +47,18 @@ class Trail:
         if self._ends[turn]:
             os.ftruncate(self._files[turn], 0)
             self._ends[turn] = 0
+
+
+def left_in(files: Iterable[Any]) -> np.ndarray:
+    """The spans of a trail whose shard has gone."""
+    return _read((file.fileno(), _end_of(file)) for file in files)
+
+
+def _end_of(file: Any) -> int:
+    """A span that a crash cut short had not begun to change."""
+    return size_of(file) // _SPAN_BYTES * _SPAN_BYTES
+
+
+def _read(files: Iterable[tuple[int, int]]) -> np.ndarray:
+    data = b"".join(os.pread(descriptor, end, 0) for descriptor, end in files if end)
+    return np.frombuffer(data, np.int64).reshape(-1, 3)

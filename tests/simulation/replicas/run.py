@@ -1,0 +1,95 @@
+"""Runs in which nodes are lost too. At the end, each shard's two copies must be the same bytes."""
+
+from raybuffer.core.memory.storage import BEAT
+from raybuffer.service.replication.leader import BEAT_SECONDS
+from raybuffer.service.shard.kept_files import JOURNALS, is_region
+from tests.faults.images import content_of
+from tests.simulation.pipeline.run import PipelineRun
+from tests.simulation.replicas.nodes import ReplicatedCluster
+from tests.simulation.run import Run
+
+# A node that is "cut off from the head" still reaches its replica or its shard, and all clients.
+LOSSES = "powered off", "frozen", "cut off from the head"
+
+
+class Replicated:
+    cluster_kind = ReplicatedCluster
+
+    def _choose_faults(self):
+        others = self._kill_replica, self._pause_replica, self._cut_off_head
+        chosen = [fault for fault in others if self.rng.random() < 0.5]
+        return [*super()._choose_faults(), *chosen, *[self._lose_node] * 3]
+
+    def _heal(self):
+        super()._heal()
+        self.cluster.await_two_copies()
+
+    def _audit(self):
+        facts = super()._audit()
+        self.world.sleep(2 * BEAT_SECONDS)
+        for shard in self.cluster.shards:
+            check_copies(shard)
+        return facts
+
+    def _kill_shard(self, seconds):
+        """A process on a lost node is no longer Ray's to restart."""
+        if not any(shard.home.is_doomed for shard in self.cluster.shards):
+            super()._kill_shard(seconds)
+
+    def _lose_node(self, seconds):
+        shard, rng = self.rng.choice(self.cluster.shards), self.rng
+        node = shard.home if rng.random() < 0.6 else rng.choice(shard.bundles)
+        if not node.is_doomed and shard.can_spare(node):
+            how, verdict = rng.choice(LOSSES), rng.choice([1, 1, 6, 14])
+            replacement, return_ = rng.choice([0, seconds]), rng.choice([0, 0.5, 3, 8])
+            shard.lose(node, how, verdict, replacement, return_)
+            self._healed_at = max(self._healed_at, self.world.now + verdict + max(return_, 2) + 1)
+            self._tell(
+                f"{node.name}{', with its shard,' * (node is shard.home)} is {how}: a verdict in "
+                f"{verdict} s, then a new node in {replacement} s, and back in {return_} s"
+            )
+
+    def _kill_replica(self, _):
+        shard, node = self._any_node()
+        shard.kill_replica(node)
+        self._tell(f"any replica on {node.name} is killed")
+
+    def _pause_replica(self, seconds):
+        if replica := self._any_node()[1].replica:
+            replica.process.pause(seconds)
+            self._tell(f"the {replica.process.name} is paused for {seconds} s")
+
+    def _cut_off_head(self, seconds):
+        node = self._any_node()[1]
+        node.headless_until = max(node.headless_until, self.world.now + seconds)
+        self._tell(f"{node.name} cannot reach the head for {seconds} s")
+
+    def _any_node(self):
+        shard = self.rng.choice(self.cluster.shards)
+        return shard, self.rng.choice(shard.bundles)
+
+
+class ReplicatedRun(Replicated, Run):
+    pass
+
+
+class ReplicatedPipelineRun(Replicated, PipelineRun):
+    pass
+
+
+def check_copies(shard):
+    assert shard.server.host.shard.durable.loss is None, shard.server.host.shard.durable.loss
+    own, other = (bytes_of(shard.nodes[name].keeper.files) for name in shard.roster.nodes)
+    differing = [name for name in own | other if own.get(name) != other.get(name)]
+    assert not differing, f"The copies on {shard.roster.nodes} differ in {differing}."
+
+
+def bytes_of(files):
+    """Without the shard's sign of life, which is newer than its last shipment."""
+    found = {}
+    for name in filter(lambda name: is_region(name) or name in JOURNALS, files):
+        content = bytearray(content_of(files[name].fileno())[1])
+        if name.endswith("table"):
+            content[8 * BEAT : 8 * BEAT + 8] = bytes(8)
+        found[name] = content.rstrip(b"\0")
+    return found
