@@ -174,12 +174,12 @@ class RayLink:
         door: Any = self._doors.get(shard) or await self.call(shard, "door")
         tries = 0
         while isinstance(door, Door):
-            self._doors[shard] = door
+            tried = self._doors[shard] = door
             with contextlib.suppress(Unreachable):
                 if door not in self._blocked:
                     return await SocketCarrier.open(door)
             door = await self.call(shard, "door")
-            if (tries := tries + 1 if door == self._doors[shard] else 0) == _TRIES:
+            if (tries := tries + 1 if door == tried else 0) == _TRIES:
                 self._blocked.add(door)
                 return (
                     f"this process cannot connect to a shard at {door.host}. Open the ports that "

@@ -88,7 +88,7 @@ class Leader:
         is_current = self._shard.replica_node is not None
         await self._arbiter.start_replica(line.node)
         joining = line.ask(self._roster.epoch, p.Join(keeps_files=is_current))
-        holding = await line.watch(joining, _START_SECONDS if is_current else math.inf)
+        holding = await line.watch(joining, _START_SECONDS if is_current else None)
         if is_current and not holding.files:
             raise Gone("it has lost its copy")
         shipments = Shipments(self._durable, holding)

@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import math
-import time
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
@@ -44,22 +42,17 @@ class Line:
             raise Gone(result.text.rstrip("."))
         return result
 
-    async def watch(self, work: Coroutine[Any, Any, Value], seconds: float = math.inf) -> Value:
+    async def watch(self, work: Coroutine[Any, Any, Value], seconds: float | None = None) -> Value:
         """Runs work that asks the replica. By default no silence ends it: only Ray's word."""
-        task, until = asyncio.ensure_future(work), time.monotonic() + seconds
+        tasks = asyncio.ensure_future(work), asyncio.ensure_future(self._await_verdict())
         try:
-            while True:
-                wait = self._wait
-                if (await asyncio.wait([task], timeout=_LOOK_SECONDS))[0]:
-                    return task.result()
-                if wait is not None and wait is self._wait:
-                    wait.check(self._why_silent)
-                    await self._check_alive()
-                if time.monotonic() > until:
-                    raise Gone(f"it did not start within {seconds:g} s")
+            await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+            for task in filter(asyncio.Future.done, tasks):
+                return task.result()
+            raise Gone(f"it did not start within {seconds} s")
         finally:
-            if not task.cancel():
-                task.exception()  # which Ray's word may have overtaken
+            for task in tasks:
+                _ = task.cancel() or task.exception()  # or asyncio would report the slower's error
             if self._carrier is not None and self._carrier.is_open:
                 self._carrier.close()
 
@@ -70,11 +63,17 @@ class Line:
             return await self._carrier.exchange(call)
         return None
 
-    async def _check_alive(self) -> None:
-        if not await self._arbiter.is_alive(self.node):
-            raise Gone("Ray has found its node dead")
-        if not await self._arbiter.has_replica(self.node):
-            raise Ended("its process has ended")
+    async def _await_verdict(self) -> Any:
+        """Ray is asked only while a request goes unanswered."""
+        while True:
+            wait = self._wait
+            await asyncio.sleep(_LOOK_SECONDS)
+            if wait is not None and wait is self._wait:
+                wait.check(self._why_silent)
+                if not await self._arbiter.is_alive(self.node):
+                    raise Gone("Ray has found its node dead")
+                if not await self._arbiter.has_replica(self.node):
+                    raise Ended("its process has ended")
 
     def _why_silent(self) -> str:
         return (
