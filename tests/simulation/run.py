@@ -14,7 +14,6 @@ from tests.simulation.ledger import Ledger
 from tests.simulation.network import Weather
 from tests.simulation.world import World
 
-STORM_SECONDS = 15
 # How long a fault lasts, and how often. A client goes on without a shard after 5 s, a lease lapses
 # after 10, and an idle connection is closed after 30.
 FAULT_SECONDS = {0.3: 8, 2: 6, 7: 2, 14: 4, 35: 1}
@@ -49,6 +48,7 @@ class Run:
     """
 
     cluster_kind = Cluster
+    storm_seconds, faults_a_second, fault_seconds = 15, (0.3, 1), FAULT_SECONDS
 
     def __init__(self, seed, **given):
         self._given = given
@@ -123,10 +123,10 @@ class Run:
 
     def _storm(self):
         faults = self._choose_faults()
-        until, rate = self.world.now + STORM_SECONDS, self.rng.choice([0.3, 1])
+        until, rate = self.world.now + self.storm_seconds, self.rng.choice(self.faults_a_second)
         while self.world.now < until:
             self.world.sleep(self.rng.expovariate(rate))
-            seconds = self.rng.choices([*FAULT_SECONDS], FAULT_SECONDS.values())[0]
+            seconds = self.rng.choices([*self.fault_seconds], self.fault_seconds.values())[0]
             if faults:
                 self._healed_at = max(self._healed_at, self.world.now + seconds + 1)
                 self.rng.choice(faults)(seconds)

@@ -42,7 +42,8 @@ class Leader:
             self._wanted = commits
             self._is_wanted.notify()
         while self._safe < commits or time.monotonic() > self._trusted_until:
-            await self._has_progress.wait(TRUST_SECONDS)
+            await self._has_progress.wait(p.RENEW_SECONDS)
+            self._shard.hear(call.client)  # whose renewals wait behind this call
 
     async def keep_a_replica(self) -> NoReturn:
         pause = 0.0

@@ -19,15 +19,11 @@ class Replica:
     """A call's `client` is its shard's epoch, and `first` its number in that shard's line."""
 
     def __init__(self, storage: Any, keeper: Any, epoch: int) -> None:
-        """The keeper's files may be a shard's own, which has since restarted elsewhere."""
         self._storage, self._keeper, self._latest = storage, keeper, (epoch, 0)
-        self._has_joined = False
-        self._files = keeper.take_over()
+        self._has_joined = self._is_whole = False
+        self._files: Files = {}
         self._regions: dict[str, Region] = {}
         self._whole: set[str] = set()  # the regions that its journal stands for
-        self._is_whole = is_whole(self._files, storage)
-        if self._is_whole:
-            self._whole = set(filter(is_region, self._files))
         self._result: p.Result = None
 
     async def answer(self, call: p.Call) -> p.Reply:
@@ -58,6 +54,15 @@ class Replica:
         raise Error("It has been started anew.")
 
     def _join(self, keeps_files: bool) -> p.Holding:
+        """The keeper's files may be a shard's own, which has since restarted elsewhere.
+
+        They are taken only now, since a shard that was given up may have started this process on
+        the very node of its successor.
+        """
+        if not self._has_joined:
+            self._files = self._keeper.take_over()
+            self._is_whole = is_whole(self._files, self._storage)
+            self._whole = set(filter(is_region, self._files))
         if not (keeps_files and self._is_whole):
             self._keeper.hold({})  # first, since half-erased files would look whole
             kept_files.erase(self._files)

@@ -74,6 +74,11 @@ class Shard:
             results, ring.census(), *sizes, loss[0] if loss else 0, None, self.lacks_replica
         )
 
+    def hear(self, client: int) -> None:
+        """Counts a client as alive, though it cannot call."""
+        self._heard.add(client)
+        self.durable.receipts.account(client, 0)
+
     def apply(self, change: p.Change, ticket: Ticket | None = None) -> p.Result:
         """Every change comes this way, and is committed with its receipt before it is answered."""
         try:

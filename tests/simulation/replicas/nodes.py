@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 
 from raybuffer.core.errors import Closed
+from raybuffer.service.protocol import Vigil
 from raybuffer.service.replication.replica import Replica, is_whole
 from raybuffer.service.replication.roster import Roster
 from tests.simulation.cluster import Cluster, Keeper, Server, Shard
@@ -29,6 +30,23 @@ class Node:
         return server
 
 
+class ShardServer(Server):
+    """It serves no one while it moves in, and no client whose call it holds for its replica."""
+
+    def _start(self, *arguments):
+        super()._start(*arguments)
+        answer, world = self.host.answer, self.process.world
+
+        async def timed(call):
+            began, reply = world.now, await answer(call)
+            is_vigil = isinstance(call.requests[0], Vigil)
+            if reply.obstacle or (world.now > began + 0.2 and not is_vigil):
+                self._opens_at = max(self._opens_at, world.now + 1)
+            return reply
+
+        self.host.answer = timed
+
+
 class ReplicaServer:
     """One process of a replica."""
 
@@ -37,15 +55,14 @@ class ReplicaServer:
         self.process = Process(cluster.world, f"replica on {node.name}")
         self.loop, self.host = cluster.new_loop(self.process), None
         self.wires, self.connected = {}, Counter()
-        self.process.after(cluster.world.rng.uniform(0.05, 1), self._start, shard, node)
+        self.process.after(cluster.world.rng.uniform(0.05, 0.5), self._start, shard, node)
 
     def hang_up(self):
         for wire in list(self.wires):
             wire.close()
 
     def _start(self, shard, node):
-        if not any(isinstance(each, Server) for each in node.living):  # whose keeper it would await
-            self.host = Replica(shard.cluster.recipe.spec.storage, node.keeper, max(shard.rosters))
+        self.host = Replica(shard.cluster.recipe.spec.storage, node.keeper, max(shard.rosters))
 
 
 class SimulatedArbiter:
@@ -126,7 +143,9 @@ class ReplicatedShard(Shard):
         self.home = home = self._world.rng.choice(self.bundles)
         arbiter = lambda server: SimulatedArbiter(self, home, server)  # noqa: E731
         home.keeper.unusable_until = self._keeper.unusable_until
-        self.server = home.run(Server(self.cluster, self._index, home.keeper, home.name, arbiter))
+        self.server = home.run(
+            ShardServer(self.cluster, self._index, home.keeper, home.name, arbiter)
+        )
         self.server.process.is_alive = not home.is_doomed  # which Ray finds out with its verdict
         self.is_up = True
         for call in self.calls:
@@ -172,7 +191,7 @@ class ReplicatedShard(Shard):
         self._world.outside.after(replacement, self._add_node)
         if node is self.home and self.is_up:
             self.is_up = False
-            self._world.outside.after(self._world.rng.uniform(0.1, 2), self.start)
+            self._world.outside.after(self._world.rng.uniform(0.1, 0.7), self.start)
 
     def _end_for_good(self, server):
         server.process.is_alive = False

@@ -1,5 +1,7 @@
 """Runs in which nodes are lost too. At the end, each shard's two copies must be the same bytes."""
 
+from types import MappingProxyType
+
 from raybuffer.core.memory.storage import BEAT
 from raybuffer.service.replication.leader import BEAT_SECONDS
 from raybuffer.service.shard.kept_files import JOURNALS, is_region
@@ -14,6 +16,9 @@ LOSSES = "powered off", "frozen", "cut off from the head"
 
 class Replicated:
     cluster_kind = ReplicatedCluster
+    # Short and thick, since what may go wrong here is one failure on the heels of another.
+    storm_seconds, faults_a_second = 4, (1, 3)
+    fault_seconds = MappingProxyType({0.3: 20, 2: 10, 7: 2, 17: 1})
 
     def _choose_faults(self):
         others = self._kill_replica, self._pause_replica, self._cut_off_head
@@ -40,8 +45,8 @@ class Replicated:
         shard, rng = self.rng.choice(self.cluster.shards), self.rng
         node = shard.home if rng.random() < 0.6 else rng.choice(shard.bundles)
         if not node.is_doomed and shard.can_spare(node):
-            how, verdict = rng.choice(LOSSES), rng.choice([1, 1, 6, 14])
-            replacement, return_ = rng.choice([0, seconds]), rng.choice([0, 0.5, 3, 8])
+            how, verdict = rng.choice(LOSSES), rng.choice([0.3, 0.3, 0.3, 1, 1, 6])
+            replacement, return_ = rng.choice([0, seconds]), rng.choice([0, 0.5, 0.5, 3])
             shard.lose(node, how, verdict, replacement, return_)
             self._healed_at = max(self._healed_at, self.world.now + verdict + max(return_, 2) + 1)
             self._tell(
