@@ -202,11 +202,11 @@ def start(monkeypatch):
     # Shards are compared with each other, and the histories name rows by number.
     monkeypatch.setattr("raybuffer.core.ring.ring.first_id", lambda shard: 0)
 
-    def start(spec, image=None, host=None):
+    def start(spec, image=None, host=None, placement=None):
         host = host or Host(image)
         monkeypatch.setattr(Recipe, "note", lambda *call: host.notes.update([call[2:]]))
         monkeypatch.setattr(Recipe, "noted", lambda _, index, key: host.notes.get(key))
-        recipe = Recipe("token", None, spec, rb.Placement(), (), None, None)
+        recipe = Recipe("token", None, spec, placement or rb.Placement(), (), None, None)
         return Shard(Durable(recipe, 0, host), Mailbox(), "node"), host
 
     return start

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from raybuffer.service.wait import Wait
 Value = TypeVar("Value")
 
 _LOOK_SECONDS = 0.25
+_SEQUENCE = itertools.count(1)
 
 
 class Gone(Exception):
@@ -28,13 +30,11 @@ class Line:
     def __init__(self, arbiter: Arbiter, shard: int, node: str) -> None:
         self._arbiter, self._shard, self.node = arbiter, shard, node
         self._carrier: Carrier | None = None
-        self._sequence = 0
         self._wait: Wait | None = None  # for the request under way
 
     async def ask(self, epoch: int, request: Any) -> Any:
         """Only within `watch`."""
-        self._sequence, self._wait = self._sequence + 1, Wait(None)
-        call = p.Call(epoch, self._sequence, [request])
+        call, self._wait = p.Call(epoch, next(_SEQUENCE), [request]), Wait(None)
         while (reply := await self._try(call)) is None:
             await asyncio.sleep(_LOOK_SECONDS)
         self._wait = None

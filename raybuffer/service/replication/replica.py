@@ -16,7 +16,7 @@ from raybuffer.service.shard.trail import left_in
 
 
 class Replica:
-    """A call's `client` is its shard's epoch, and `first` its number in that shard's line."""
+    """A call's `client` is its shard's epoch, and `first` rises from call to call."""
 
     def __init__(self, storage: Any, keeper: Any, epoch: int) -> None:
         self._storage, self._keeper, self._latest = storage, keeper, (epoch, 0)

@@ -29,8 +29,9 @@ class Succession:
 
     async def run(self) -> Roster:
         """Leaves the best files that there are with this node's keeper. Gives their roster."""
-        self._roster = await self._arbiter.roster()
-        await self._enter(*self._roster.nodes)  # from now on, no predecessor can enter a roster
+        if not self._roster.epoch:  # or an earlier try has done this
+            self._roster = await self._arbiter.roster()
+            await self._enter(*self._roster.nodes)  # from now on, no predecessor can enter one
         await self._relieve_replica()
         files, others = self._keeper.take_over(), self._roster.besides(self._node)
         if self._node not in self._roster.nodes or not kept_files.is_intact(files):

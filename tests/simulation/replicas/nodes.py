@@ -33,6 +33,10 @@ class Node:
 class ShardServer(Server):
     """It serves no one while it moves in, and no client whose call it holds for its replica."""
 
+    @property
+    def has_opened(self):
+        return hasattr(self, "host") and self.host.shard is not None
+
     def _start(self, *arguments):
         super()._start(*arguments)
         answer, world = self.host.answer, self.process.world
@@ -136,7 +140,7 @@ class ReplicatedShard(Shard):
 
     @property
     def has_two_copies(self):
-        shard = self.server.process.is_alive and self.server.host.shard
+        shard = self.server.process.is_alive and self.server.has_opened and self.server.host.shard
         return shard and shard.replica_node and not any(each.is_doomed for each in self.bundles)
 
     def start(self):
@@ -147,14 +151,18 @@ class ReplicatedShard(Shard):
             ShardServer(self.cluster, self._index, home.keeper, home.name, arbiter)
         )
         self.server.process.is_alive = not home.is_doomed  # which Ray finds out with its verdict
-        self.is_up = True
+        self.is_up, self._is_restarting = True, False
         for call in self.calls:
             call.submit()
+
+    def kill(self, *arguments):
+        self._is_restarting = True
+        super().kill(*arguments)
 
     def end(self, server):
         server.process.is_alive = False
         server.hang_up()
-        if server is self.server and self.is_up and not self.home.is_doomed:
+        if server is self.server and not self._is_restarting and not self.home.is_doomed:
             self.kill(0.5)
 
     def start_replica(self, node):
@@ -170,8 +178,12 @@ class ReplicatedShard(Shard):
     def can_spare(self, node):
         """Whether another node has a current copy."""
         others = [self.nodes[name] for name in self.roster.besides(node.name)]
-        storage = self.cluster.recipe.spec.storage
-        return any(not x.is_doomed and is_whole(x.keeper.files, storage) for x in others)
+        return any(not each.is_doomed and self._has_copy(each) for each in others)
+
+    def _has_copy(self, node):
+        """A device's is in the shard's process."""
+        is_open = node is self.home and self.server.process.is_alive and self.server.has_opened
+        return is_open or is_whole(node.keeper.files, self.cluster.recipe.spec.storage)
 
     def lose(self, node, how, verdict, replacement, return_):
         """The last three are seconds: until Ray's verdict, from it until the bundle has a new
@@ -189,8 +201,8 @@ class ReplicatedShard(Shard):
         node.is_dead, node.replica = True, None
         self.bundles.remove(node)
         self._world.outside.after(replacement, self._add_node)
-        if node is self.home and self.is_up:
-            self.is_up = False
+        if node is self.home and not self._is_restarting:
+            self.is_up, self._is_restarting = False, True
             self._world.outside.after(self._world.rng.uniform(0.1, 0.7), self.start)
 
     def _end_for_good(self, server):

@@ -1,10 +1,14 @@
 """Runs in which nodes are lost too. At the end, each shard's two copies must be the same bytes."""
 
+import dataclasses
 from types import MappingProxyType
 
+import numpy as np
+
+from raybuffer.core.memory.spans import ARENA, RECORDS, REGIONS
 from raybuffer.core.memory.storage import BEAT
 from raybuffer.service.replication.leader import BEAT_SECONDS
-from raybuffer.service.shard.kept_files import JOURNALS, is_region
+from raybuffer.service.shard.kept_files import JOURNALS, is_region, region_name
 from tests.faults.images import content_of
 from tests.simulation.pipeline.run import PipelineRun
 from tests.simulation.replicas.nodes import ReplicatedCluster
@@ -19,6 +23,13 @@ class Replicated:
     # Short and thick, since what may go wrong here is one failure on the heels of another.
     storm_seconds, faults_a_second = 4, (1, 3)
     fault_seconds = MappingProxyType({0.3: 20, 2: 10, 7: 2, 17: 1})
+
+    def _serve(self, spec, shards):
+        fields = (spec.schema or {}).values()
+        if self.rng.random() < 0.15 and not any(field.compress for field in fields):
+            spec = dataclasses.replace(spec, storage="torch:cpu")  # which stands for a GPU
+        super()._serve(spec, shards)
+        self._tell(f"storage {spec.storage}")
 
     def _choose_faults(self):
         others = self._kill_replica, self._pause_replica, self._cut_off_head
@@ -37,8 +48,9 @@ class Replicated:
         return facts
 
     def _kill_shard(self, seconds):
-        """A process on a lost node is no longer Ray's to restart."""
-        if not any(shard.home.is_doomed for shard in self.cluster.shards):
+        """A process on a lost node is not Ray's to restart, and a device's rows go with it."""
+        shards, is_kept = self.cluster.shards, self.cluster.recipe.spec.storage == "cpu"
+        if all(not x.home.is_doomed and (is_kept or x.can_spare(x.home)) for x in shards):
             super()._kill_shard(seconds)
 
     def _lose_node(self, seconds):
@@ -83,8 +95,10 @@ class ReplicatedPipelineRun(Replicated, PipelineRun):
 
 
 def check_copies(shard):
-    assert shard.server.host.shard.durable.loss is None, shard.server.host.shard.durable.loss
+    durable = shard.server.host.shard.durable
+    assert durable.loss is None, durable.loss
     own, other = (bytes_of(shard.nodes[name].keeper.files) for name in shard.roster.nodes)
+    own |= bytes_on_device(durable)
     differing = [name for name in own | other if own.get(name) != other.get(name)]
     assert not differing, f"The copies on {shard.roster.nodes} differ in {differing}."
 
@@ -98,3 +112,15 @@ def bytes_of(files):
             content[8 * BEAT : 8 * BEAT + 8] = bytes(8)
         found[name] = content.rstrip(b"\0")
     return found
+
+
+def bytes_on_device(durable):
+    storage = durable.ring.layout and durable.ring.table.storage
+    return {
+        region_name(durable.generation, REGIONS[region]): (
+            storage.bytes_at(region, *np.array([[0], [storage.region_sizes[region]]]))
+            .tobytes()
+            .rstrip(b"\0")
+        )
+        for region in ((ARENA, RECORDS) if storage and storage.device else ())
+    }
