@@ -9,6 +9,7 @@ from raybuffer.core.errors import ConfigError
 from raybuffer.core.ring.ids import MAX_SHARDS
 
 STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
+MAX_REPLICAS = 2
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,18 @@ class Placement:
             cpus=checks.real("cpus", self.cpus),
             gpus=checks.real("gpus", self.gpus),
             strategy=checks.one_of("strategy", self.strategy, STRATEGIES),
-            replicas=checks.whole("replicas", self.replicas, 1, 2),
+            replicas=checks.whole("replicas", self.replicas),
         )
+        if self.replicas > MAX_REPLICAS:
+            raise ConfigError(
+                f"replicas is {checks.shown(self.replicas)}, but at most {MAX_REPLICAS} are "
+                f"supported: the shard, and one copy on another node."
+            )
         if self.replicas > 1 and self.strategy == "STRICT_PACK":
-            raise ConfigError('replicas=2 needs two nodes, and strategy="STRICT_PACK" allows one.')
+            raise ConfigError(
+                'replicas=2 needs two nodes, but strategy="STRICT_PACK" allows only one. '
+                "Use another strategy, or replicas=1."
+            )
         if self.gpus > 1 and not float(self.gpus).is_integer():
             raise ConfigError(f"gpus above 1 must be a whole number, not {self.gpus}.")
         if self.group is not None and not hasattr(self.group, "bundle_specs"):
@@ -53,6 +62,12 @@ class Placement:
             )
         amounts = {k: checks.positive(f"resource {k!r}", v) for k, v in self.resources.items()}
         checks.normalize(self, resources=amounts)
+
+    @property
+    def least_nodes(self) -> int:
+        """The fewest nodes that it can be placed on. A caller's group has no use for `strategy`."""
+        is_apart = self.strategy == "STRICT_SPREAD" and self.group is None
+        return self.replicas * (self.shards if is_apart else 1)
 
     def __hash__(self) -> int:
         return hash((self.shards, self.cpus, self.gpus, self.strategy, self.replicas))

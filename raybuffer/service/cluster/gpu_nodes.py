@@ -27,9 +27,12 @@ def nodes_with(gpus: int) -> list[dict[str, Any]]:
 
 
 def confined(
-    bundles: list[dict[str, float]], fit: list[dict[str, Any]], strategy: str
+    bundles: list[dict[str, float]], fit: list[dict[str, Any]], strategy: str, first: int = 0
 ) -> dict[str, Any]:
-    """Arguments for a placement group whose bundles go on none of today's other nodes."""
+    """Arguments for a placement group whose bundles go on none of today's other nodes.
+
+    `first` counts the bundles of earlier groups, so that all do not start at the same node.
+    """
     wanted = {node["NodeID"] for node in fit}
     unfit = [node for node in cluster.nodes() if node["NodeID"] not in wanted]
     if not unfit:
@@ -39,7 +42,8 @@ def confined(
     # An older Ray can only be given a node, by the resource that is named for its address.
     fit = [node for node in fit if cluster.holds(node["Resources"], bundles[0])] or fit
     turns = 1 if strategy.endswith("PACK") else len(fit)
-    addresses = (fit[index % turns]["NodeManagerAddress"] for index in range(len(bundles)))
+    indices = range(first, first + len(bundles))
+    addresses = (fit[index % turns]["NodeManagerAddress"] for index in indices)
     return {"bundles": [bundles[0] | {f"node:{address}": _SLIVER} for address in addresses]}
 
 

@@ -20,7 +20,14 @@ from raybuffer.service.cluster.actor import Conditions, Shard
 from raybuffer.service.cluster.gpu_nodes import gpus_to_see
 from raybuffer.service.cluster.placement import Seat, check_rooms, reserve
 from raybuffer.service.cluster.ray_link import result_of
-from raybuffer.service.cluster.teardown import STARTED, note_parts, tear_down, tear_down_named
+from raybuffer.service.cluster.teardown import (
+    STARTED,
+    actor_names,
+    note_parts,
+    replicas_of,
+    tear_down,
+    tear_down_named,
+)
 from raybuffer.service.handle import Handle
 from raybuffer.service.options import Checkpoints, Placement
 from raybuffer.service.recipe import NAMED, NAMESPACE, Recipe, find_actor
@@ -86,7 +93,8 @@ def serve(
             shards.append(_start_shard(recipe, index, seat, detached))
         note_parts(recipe, shards[0])
         found = _wait_until_started(recipe, shards, timeout)
-        check_rooms(spec, placement, [(each.node, each.room) for each in found])
+        replicas = [node for _, node in replicas_of(recipe, recipe.shards)]
+        check_rooms(spec, placement, [(each.node, each.room) for each in found], replicas)
         result_of(shards[0].begin.remote())
     except BaseException:
         tear_down(recipe, shards, own_groups, gently=False)
@@ -124,9 +132,7 @@ def stop(name: str) -> None:
 
 def names() -> list[str]:
     """The names of the cluster's buffers."""
-    actors: Any = ray.util.list_named_actors(all_namespaces=True)
-    ours = [actor["name"] for actor in actors if actor["namespace"] == NAMESPACE]
-    return sorted(name.removeprefix(NAMED) for name in ours if name.startswith(NAMED))
+    return sorted(name.removeprefix(NAMED) for name in actor_names() if name.startswith(NAMED))
 
 
 @functools.cache

@@ -9,7 +9,15 @@ from typing import Any
 import ray
 from ray.util.placement_group import PlacementGroup
 
-from raybuffer.service.recipe import NAMED, Identity, Recipe, find_actor, is_up, tokens_with_note
+from raybuffer.service.recipe import (
+    NAMED,
+    NAMESPACE,
+    Identity,
+    Recipe,
+    find_actor,
+    is_up,
+    tokens_with_note,
+)
 
 # The actors of the services that this process started. Ray would end them with their last handle.
 STARTED: dict[str, list[Any]] = {}
@@ -18,12 +26,17 @@ STARTED: dict[str, list[Any]] = {}
 def tear_down(
     service: Identity, shards: list[Any], own_groups: Iterable[Any], gently: bool = True
 ) -> None:
+    count = len(shards)
     # Another handle may have ended them, or they may be of a Ray that has since been shut down.
     shards = [each for index, each in enumerate(shards) if _bears(each, service.shard_name(index))]
     if gently and (closing := [shard.close.remote() for shard in shards if is_up(shard)]):
         ray.wait(closing, num_returns=len(closing), timeout=5)
     for shard in shards:
         ray.kill(shard, no_restart=True)
+    # A shard that was not closed has left its replica, and a caller's group will not end it.
+    for index, node in replicas_of(service, count):
+        if (replica := _find(service.replica_name(index, node))) is not None:
+            ray.kill(replica)
     STARTED.pop(service.token, None)
     for group in own_groups:
         ray.util.remove_placement_group(group)
@@ -31,6 +44,24 @@ def tear_down(
     deadline = time.monotonic() + 5  # so that the name can be taken again as soon as this returns
     while shards and _bears(shards[0], service.shard_name(0)) and time.monotonic() < deadline:
         time.sleep(0.01)
+
+
+def actor_names() -> list[str]:
+    """Of every service on the cluster."""
+    actors: Any = ray.util.list_named_actors(all_namespaces=True)
+    return [actor["name"] for actor in actors if actor["namespace"] == NAMESPACE]
+
+
+def replicas_of(service: Identity, shards: int) -> list[tuple[int, str]]:
+    """The shard and the node of each replica that runs, or is about to."""
+    names = actor_names()
+    prefixes = enumerate(service.replica_name(index, "") for index in range(shards))
+    return [
+        (index, name.removeprefix(prefix))
+        for index, prefix in prefixes
+        for name in names
+        if name.startswith(prefix)
+    ]
 
 
 def note_parts(recipe: Recipe, first_shard: Any) -> None:
