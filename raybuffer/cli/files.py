@@ -22,7 +22,7 @@ from raybuffer.core.views.passed_flags import warn_of_passed_flags
 def plan(config: str, as_json: bool) -> None:
     """Check a config, and show what it will need.
 
-    Starts nothing. The sizes are those of the full buffer.
+    Starts nothing. The sizes are those of one copy of the full buffer.
     """
     loaded = rb.load_config(config)
     spec, placement = loaded.spec, loaded.placement
@@ -30,7 +30,8 @@ def plan(config: str, as_json: bool) -> None:
     needs = None if spec.schema is None else rb.footprint(spec)
     if as_json:
         sizes = dataclasses.asdict(needs) if needs else None
-        display.show_json({"name": loaded.name, "shards": placement.shards, "bytes": sizes})
+        facts = {"name": loaded.name, "shards": placement.shards, "bytes": sizes}
+        display.show_json(facts | {"replicas": placement.replicas, "nodes": placement.least_nodes})
         return
     on_disk = isinstance(spec.storage, rb.Disk)
     place = "disk" if on_disk else "memory" if spec.storage == "cpu" else "GPU memory"
@@ -48,7 +49,22 @@ def plan(config: str, as_json: bool) -> None:
         ("shards", f"{placement.shards} ({placement.strategy})"),
         ("each shard", ", ".join(each) or "reserves nothing that is known yet"),
     ]
+    if placement.replicas > 1:
+        rows += _replicas(loaded, "disk" if on_disk else "memory")
     display.show(display.table(rows), *_fields(spec))
+
+
+def _replicas(config: "rb.Config", place: str) -> list[tuple[str, object]]:
+    spec, placement = config.spec, config.placement
+    more = f"as much {place} again"
+    if isinstance(spec.storage, str) and spec.storage != "cpu":
+        more = "as much again in host memory, which both of a shard's nodes reserve"
+    elif spec.schema is not None and (needs := rb.footprint(spec)).least == needs.most:
+        more += f", {size_text(placement.replicas * needs.least)} in all"
+    return [
+        ("replicas", f"{placement.replicas} copies of each shard: {more}"),
+        ("nodes", f"at least {placement.least_nodes}, each with what a shard reserves"),
+    ]
 
 
 @click.command()

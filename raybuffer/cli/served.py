@@ -10,6 +10,7 @@ from typing import Any
 import click
 from rich.console import Group
 from rich.live import Live
+from rich.table import Table
 
 import raybuffer as rb
 from raybuffer.cli import display
@@ -57,10 +58,12 @@ def serve(
             timeout=timeout,
         )
         now = _ask(replay)
-    nodes = len({shard.node_id for shard in now.shards})
+    homes = {node for shard in now.shards for node in (shard.node_id, shard.replica_node_id)}
+    replicas = loaded.placement.replicas
+    copies = f" of {replicas} copies" if replicas > 1 else ""
     click.echo(
         f'Serving "{plain(name)}": {now.size:,} of {now.capacity:,} rows, '
-        f"in {counted(len(now.shards), 'shard')} on {counted(nodes, 'node')}."
+        f"in {counted(len(now.shards), 'shard')}{copies} on {counted(len(homes - {None}), 'node')}."
     )
 
 
@@ -72,21 +75,23 @@ def ls(as_json: bool, address: str | None) -> None:
     join(address)
     from raybuffer.service.cluster.launch import names
 
-    found: dict[str, rb.Stats | None] = dict.fromkeys(sorted(names()))
+    found: dict[str, tuple[rb.Stats, int] | None] = dict.fromkeys(sorted(names()))
     for name in found:
         # One that is stopping, or has lost a node, must not hide the others.
         with contextlib.suppress(rb.Error):
-            found[name] = _ask(rb.connect(name), seconds=5)
+            replay = rb.connect(name)
+            found[name] = _ask(replay, seconds=5), replay.placement.replicas
     if as_json:
-        display.show_json([_as_data(name, now) for name, now in found.items()])
+        display.show_json(
+            [_as_data(name, *each) if each else {"name": name} for name, each in found.items()]
+        )
     elif found:
         rows = [
-            (name, now.size, now.capacity, size_text(now.bytes), len(now.shards))
-            if now
-            else (name, "not answering", "", "", "")
-            for name, now in found.items()
+            _listed(name, *each) if each else (name, "not answering", "", "", "", "")
+            for name, each in found.items()
         ]
-        display.show(display.table(rows, ("NAME", "ROWS", "CAPACITY", "BYTES", "SHARDS")))
+        header = "NAME", "ROWS", "CAPACITY", "BYTES", "SHARDS", "REPLICAS"
+        display.show(display.table(rows, header))
     else:
         click.echo("The cluster has no named buffers.", err=True)
 
@@ -108,18 +113,18 @@ def stats(name: str, watch: bool, every: float, as_json: bool, address: str | No
     join(address)
     replay = rb.connect(name)
     readings = _readings(replay, every) if watch else [_ask(replay)]
-    screen = display.console()
+    screen, replicas = display.console(), replay.placement.replicas
     with contextlib.suppress(KeyboardInterrupt):
         if as_json:
             for now in readings:
-                display.show_json(_as_data(name, now))
+                display.show_json(_as_data(name, now, replicas))
         elif watch and screen.is_terminal:
             with Live(console=screen, auto_refresh=False) as live:
                 for now in readings:
-                    live.update(_tables(name, now), refresh=True)
+                    live.update(_tables(name, now, replicas), refresh=True)
         else:
             for now in readings:
-                screen.print(_tables(name, now))
+                screen.print(_tables(name, now, replicas))
 
 
 @click.command()
@@ -188,18 +193,23 @@ def _readings(replay: "rb.Handle", every: float) -> Iterator[rb.Stats]:
         time.sleep(every)
 
 
-def _as_data(name: str, now: rb.Stats | None) -> dict[str, Any]:
-    if now is None:
-        return {"name": name}
+def _listed(name: str, now: rb.Stats, replicas: int) -> tuple[Any, ...]:
+    fewest = min(shard.replicas for shard in now.shards)
+    copies = str(replicas) if fewest == replicas else f"{fewest} of {replicas}"
+    return name, now.size, now.capacity, size_text(now.bytes), len(now.shards), copies
+
+
+def _as_data(name: str, now: rb.Stats, replicas: int) -> dict[str, Any]:
     return {
         "name": name,
         **dataclasses.asdict(now),
         "restarts": now.restarts,
         "notices": now.notices,
+        "replicas": replicas,  # as asked for; each shard says how many it has
     }
 
 
-def _tables(name: str, now: rb.Stats) -> Group:
+def _tables(name: str, now: rb.Stats, replicas: int) -> Group:
     totals = [
         ("name", name),
         ("rows", f"{now.size:,} of {now.capacity:,} ({now.size / now.capacity:.0%})"),
@@ -215,15 +225,25 @@ def _tables(name: str, now: rb.Stats) -> Group:
         ("stale updates", now.stale_updates),
         ("rejected writes", now.rejected_writes),
     ]
-    shards = [
-        (index, shard.size, (shard.node_id or "")[:12], str(shard.pid or "down"), shard.restarts)
+    notices = [f"\n{plain(notice)}" for notice in now.notices]
+    return Group(display.table(totals), "", *_consumers(now), _shards(now, replicas), *notices)
+
+
+def _shards(now: rb.Stats, replicas: int) -> Table:
+    header = ["SHARD", "ROWS", "NODE", "PID", "RESTARTS"]
+    rows = [
+        [index, shard.size, _short(shard.node_id), str(shard.pid or "down"), shard.restarts]
         for index, shard in enumerate(now.shards)
     ]
-    header = ("SHARD", "ROWS", "NODE", "PID", "RESTARTS")
-    notices = [f"\n{plain(notice)}" for notice in now.notices]
-    return Group(
-        display.table(totals), "", *_consumers(now), display.table(shards, header), *notices
-    )
+    if replicas > 1:
+        header += ["REPLICAS", "REPLICA NODE"]
+        for row, shard in zip(rows, now.shards, strict=True):
+            row += [f"{shard.replicas} of {replicas}", _short(shard.replica_node_id)]
+    return display.table(rows, header)
+
+
+def _short(node_id: str | None) -> str:
+    return (node_id or "")[:12]
 
 
 def _consumers(now: rb.Stats) -> list[Any]:

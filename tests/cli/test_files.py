@@ -9,6 +9,7 @@ import pytest
 
 import raybuffer as rb
 from raybuffer.cli import commands
+from raybuffer.core.memory.machine import size_text
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 
@@ -59,6 +60,34 @@ def test_plan_gives_the_footprint_of_a_shipped_config(run, file):
 
 def test_plan_shows_that_atari_fits_in_seven_gibibytes(run):
     assert "about 6.7" in run("plan", CONFIGS / "atari.yaml").stdout
+
+
+@pytest.mark.parametrize(
+    ("storage", "more"),
+    [
+        ("cpu", "as much memory again, {twice} in all"),
+        ("{kind: disk, directory: rows}", "as much disk again, {twice} in all"),
+        ("cuda", "as much again in host memory, which both of a shard's nodes reserve"),
+    ],
+)
+def test_plan_says_what_replicas_add(run, config, storage, more):
+    one = f"capacity: 1e6\nstorage: {storage}\nschema: {{x: {{shape: [64], dtype: uint8}}}}\n"
+    alone = json.loads(run("plan", config(one), "--json").stdout)
+    assert (alone["name"], alone["shards"], alone["replicas"], alone["nodes"]) == (None, 1, 1, 1)
+    assert "replicas" not in run("plan", config(one)).stdout
+
+    file = config(one + "placement: {shards: 3, strategy: strict-spread, replicas: 2}")
+    changes = {"shards": 3, "replicas": 2, "nodes": 6}
+    assert json.loads(run("plan", file, "--json").stdout) == alone | changes
+    lines = [" ".join(line.split()) for line in run("plan", file).stdout.splitlines()]
+    more = more.format(twice=size_text(2 * alone["bytes"]["least"]))
+    assert f"replicas 2 copies of each shard: {more}" in lines
+    assert "nodes at least 6, each with what a shard reserves" in lines
+
+
+def test_plan_gives_no_total_for_replicas_of_unknown_size(run, config):
+    said = run("plan", config("capacity: 10\nplacement: {replicas: 2}")).stdout
+    assert "as much memory again" in said and "in all" not in said
 
 
 def test_plan_does_not_pass_off_a_part_as_the_whole_when_sizes_vary(run, config):

@@ -8,6 +8,8 @@ import ray
 
 import raybuffer as rb
 from raybuffer.cli import served
+from raybuffer.core.stats import ShardStats
+from raybuffer.service.cluster import launch
 
 NAME = "[red]replay :smile: {0}"  # which must never be taken for markup
 
@@ -27,7 +29,9 @@ def test_a_buffer_is_served_listed_watched_saved_stopped_and_restored(
         assert f"{NAME}  30" in run("ls").stdout
         listed = {each["name"]: each for each in json.loads(run("ls", "--json").stdout)}
         assert listed[NAME]["capacity"] == 1000
-        assert "30 of 1,000 (3%)" in run("stats", NAME).stdout
+        assert listed[NAME]["replicas"] == listed[NAME]["shards"][0]["replicas"] == 1
+        shown = run("stats", NAME).stdout
+        assert "30 of 1,000 (3%)" in shown and "REPLICA" not in shown
 
         def write_then_interrupt(seconds):
             if len(rb.connect(NAME)) > 30:
@@ -65,6 +69,29 @@ def test_stats_shows_each_consumers_backlog_and_the_incomplete_groups(ray_sessio
     at = lines.index("CONSUMER READY LEASED UNFILLED ACKNOWLEDGED REDELIVERED FILTERED DROPPED")
     assert lines[at + 1 : at + 3] == [f"{NAME} 2 1 0 0 0 0 0", "train 0 0 3 0 0 0 0"]
     assert (data["incomplete"], data["consumers"][NAME]["ready"]) == (1, 2)
+
+
+def test_stats_and_ls_show_a_shard_that_lacks_its_replica(run, monkeypatch):
+    whole = ShardStats(4, 71, "a" * 56, 0, replicas=2, replica_node_id="b" * 56)
+    now = rb.Stats(9, 10, 9, 0, 90, 0, (whole, ShardStats(5, 72, "b" * 56, 1)))
+    replay = SimpleNamespace(placement=rb.Placement(2, replicas=2))
+    monkeypatch.setattr(served, "join", lambda address: None)
+    monkeypatch.setattr(served, "_ask", lambda replay, seconds=0: now)
+    monkeypatch.setattr(launch, "names", lambda: ["pair"])
+    monkeypatch.setattr(rb, "connect", lambda name: replay)
+
+    def lines(*command):
+        return [" ".join(line.split()) for line in run(*command).stdout.splitlines()]
+
+    assert lines("ls") == ["NAME ROWS CAPACITY BYTES SHARDS REPLICAS", "pair 9 10 90 B 2 1 of 2"]
+    assert lines("stats", "pair")[-3:] == [
+        "SHARD ROWS NODE PID RESTARTS REPLICAS REPLICA NODE",
+        f"0 4 {'a' * 12} 71 0 2 of 2 {'b' * 12}",
+        f"1 5 {'b' * 12} 72 1 1 of 2",
+    ]
+    data = json.loads(run("stats", "pair", "--json").stdout)
+    assert (data["replicas"], [shard["replicas"] for shard in data["shards"]]) == (2, [2, 1])
+    assert json.loads(run("ls", "--json").stdout) == [data]
 
 
 @pytest.mark.parametrize(

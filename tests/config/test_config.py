@@ -262,6 +262,10 @@ def test_names_that_yaml_would_take_for_something_else_stay_text(load):
         ),
         ("reward:", "rew:", 'line 13: view: NStep sums names "reward"'),
         ("shards: 2", "group: mine", "line 17: placement.group: is not a key here."),
+        ("shards: 2", "replicas: 3", "line 17: placement.replicas: replicas is 3, but at most 2"),
+        ("shards: 2", "replicas: true", "placement.replicas: must be a number"),
+        ("STRICT_SPREAD", "strict-pack, replicas: 2", "placement.replicas: replicas=2 needs two"),
+        ("seed: 7", "replicas: 2", 'replicas: is not a key here. It belongs under "placement".'),
         ("ssd: 1", "ssd: many", "placement.resources.ssd: must be a number"),
         ("{kind: disk, directory: /scratch/rows}", "disk", "storage.directory: is required."),
         ("kind: disk", "kind: cpu", "storage.directory: is not a key here. cpu takes no options."),
@@ -276,6 +280,10 @@ def test_a_mistake_is_named_with_its_file_line_and_key(load, old, new, message):
     with pytest.raises(rb.ConfigError, match=r"replay\.yaml") as raised:
         load(FULL.replace(old, new, 1))
     assert message in str(raised.value)
+
+
+def test_replicas_are_part_of_the_placement(load):
+    assert load("capacity: 5\nplacement: {replicas: 2}").placement == rb.Placement(replicas=2)
 
 
 def alias_bomb(level):
