@@ -7,6 +7,10 @@
 # Only a process in a shard's own container can read its memory: a sidecar or another pod cannot.
 # So the example's learner is a Ray task on the GPU worker, not the job's driver on the head.
 #
+# For rows that outlive a worker's pod, set RAYBUFFER_CONFIG below to
+# /home/ray/raybuffer/configs/cluster/replay_replicated.yaml instead. Pods may share a Kubernetes
+# node: to outlive that too, give the workers a podAntiAffinity on kubernetes.io/hostname.
+#
 # KubeRay would offer a container's whole limit as `memory`, and Ray would take 30% more for its
 # object store. So each group states both, leaving room for the processes themselves.
 apiVersion: ray.io/v1

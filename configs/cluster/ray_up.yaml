@@ -4,6 +4,10 @@
 # replay.yaml and runs the example against it. Fill in the addresses, the user and the key. Each
 # host needs rsync and Python 3.10 or later, in the same version. For a cloud, swap `provider` and
 # add node types.
+#
+# For rows that outlive a worker's host, put these beside RAYBUFFER_NODES below:
+#   RAYBUFFER_CONFIG=~/raybuffer/configs/cluster/replay_replicated.yaml
+#   RAYBUFFER_RUN="python ~/raybuffer/scripts/examples/named_buffer.py replay"
 cluster_name: raybuffer
 # `ray up` copies this machine's token to every node. Before Ray 2.61 it cannot, and refuses this line.
 auth_mode: token

@@ -5,6 +5,8 @@
 # common.sh). The job, and the buffer with it, ends when that command does.
 # Ray's files are removed then: set RAYBUFFER_LOGS to a directory in which to keep its logs.
 # Every node must see the repository and the Python environment at the same paths.
+# With replicas, as in configs/cluster/replay_replicated.yaml, the job goes on after losing a worker.
+# Submit it with `sbatch --no-kill`, or SLURM itself ends it when a node fails.
 
 #SBATCH --job-name=raybuffer
 #SBATCH --nodes=2
@@ -22,6 +24,16 @@ source scripts/cluster/slurm_node.sh || { echo "error: submit from the repositor
 
 listed=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 mapfile -t hosts <<<"$listed"
+replicas=1
+if [[ -n ${RAYBUFFER_CONFIG:-} ]]; then
+  plan=$(raybuffer plan --json -- "$config") || fail "nothing was started."
+  read -r replicas needed < <(python -c 'import json, sys
+plan = json.loads(sys.argv[1])
+print(plan["replicas"], plan["nodes"])' "$plan")
+  ((needed <= ${#hosts[@]})) ||
+    fail "$config needs $needed nodes, but the job has ${#hosts[@]}. Use sbatch --nodes=$needed."
+fi
+
 # Ray would count the whole machine's CPUs and memory, not the job's.
 options=("--num-cpus=${SLURM_CPUS_PER_TASK:-1}")
 [[ ${SLURM_MEM_PER_NODE:-0} == 0 ]] || options+=(
@@ -56,6 +68,9 @@ if uses_token; then
   export RAY_AUTH_TOKEN
 fi
 say "this job's Ray is at RAY_ADDRESS=$address, with its files in $RAY_TMPDIR"
+# Replicas cover the loss of a worker, but only once the buffer is served.
+# shellcheck disable=SC2016  # the shell that runs the command expands it
+((replicas == 1)) || export RAYBUFFER_RUN=': >"$RAY_TMPDIR/replicated"; '$RAYBUFFER_RUN
 
 declare -A workers=()
 end_job() {
@@ -80,7 +95,10 @@ done
 
 while kill -0 "$leader" 2>/dev/null; do
   for worker in "${!workers[@]}"; do
-    kill -0 "$worker" 2>/dev/null || fail "the Ray worker on ${workers[$worker]} stopped."
+    ! kill -0 "$worker" 2>/dev/null || continue
+    [[ -e $RAY_TMPDIR/replicated ]] || fail "the Ray worker on ${workers[$worker]} stopped."
+    say "the Ray worker on ${workers[$worker]} stopped. The job goes on, since its buffer has replicas."
+    unset "workers[$worker]"
   done
   sleep 0.5
 done

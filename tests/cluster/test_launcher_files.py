@@ -61,9 +61,23 @@ def test_the_scripts_pass_shellcheck():
     assert checked.returncode == 0, checked.stdout
 
 
-@pytest.mark.parametrize("name", ["replay.yaml", "replay_gpu.yaml"])
+@pytest.mark.parametrize("name", ["replay.yaml", "replay_gpu.yaml", "replay_replicated.yaml"])
 def test_a_launchers_buffer_has_the_name_that_the_example_is_given(name):
     assert rb.load_config(CONFIGS / name).name == "replay"
+
+
+def test_every_launcher_names_the_replicated_buffer_and_has_the_nodes_for_it():
+    plain, replicated = (rb.load_config(CONFIGS / f"replay{x}.yaml") for x in ("", "_replicated"))
+    assert (replicated.spec, replicated.placement.replicas) == (plain.spec, 2)
+    slurm = ROOT / "scripts/cluster/slurm.sbatch"
+    groups = read("kuberay.yaml")["spec"]["rayClusterSpec"]["workerGroupSpecs"]
+    for file, nodes in {
+        CONFIGS / "kuberay.yaml": sum(group["replicas"] for group in groups),
+        CONFIGS / "ray_up.yaml": 1 + read("ray_up.yaml")["min_workers"],
+        slurm: int(re.findall(r"^#SBATCH --nodes=(\d+)", slurm.read_text(), re.MULTILINE)[0]),
+    }.items():
+        assert "configs/cluster/replay_replicated.yaml" in file.read_text()
+        assert nodes >= replicated.placement.least_nodes
 
 
 def test_the_kuberay_job_fits_its_schemas():

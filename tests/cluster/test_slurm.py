@@ -12,6 +12,13 @@ from tests.cluster.jobs import PATIENCE, ROOT
 from tests.cluster.nodes import eventually
 
 RESERVE = "scripts/cluster/reserve_ports.py"
+REPLICATED = "configs/cluster/replay_replicated.yaml"
+# A host sees only its own processes.
+END_RAYLET = """
+import psutil
+[raylet] = [each for each in psutil.process_iter(["name"]) if each.info["name"] == "raylet"]
+raylet.kill()
+"""
 RAYS_HIGH_PORTS = (44217, 44227, 52365)
 LISTENERS = """
 import json, psutil
@@ -116,6 +123,33 @@ def test_a_job_fails_when_a_worker_does(hosts, tmp_path):
     (tmp_path / "tools/srun").write_text("#!/bin/sh\nexit 1\n")
     assert finish(sbatch(hosts[0], 1))[0] == 1
     assert "the Ray worker on beta stopped" in log(hosts[0], 1).read_text()
+    assert_nothing_is_left(hosts)
+
+
+def test_a_job_with_replicas_goes_on_without_a_worker_and_keeps_its_rows(hosts):
+    head, other = hosts
+    example = "python scripts/examples/named_buffer.py replay --workers 1"
+    pause = 'touch "$HOME/ready" && read -r <"$HOME/go"'
+    count = "import raybuffer as rb; print(len(rb.connect('replay')), 'rows are left')"
+    run = f'{example} && {pause} && python -c "{count}"'
+    os.mkfifo(head.home / "go")
+    job = sbatch(head, 1, RAYBUFFER_CONFIG=REPLICATED, RAYBUFFER_RUN=run)
+    eventually(lambda: (head.home / "ready").exists() or job.poll() is not None, PATIENCE)
+    assert "in 2 shards of 2 copies on 2 nodes" in log(head, 1).read_text()
+    assert job.poll() is None, log(head, 1).read_text()
+
+    other.run("python", "-c", END_RAYLET)
+    assert eventually(lambda: "The job goes on" in log(head, 1).read_text())
+    (head.home / "go").write_text("\n")
+    status, said = finish(job)[0], log(head, 1).read_text()
+    assert status == 0 and "2000 rows are left" in said, said
+    assert_nothing_is_left(hosts)
+
+
+def test_a_job_with_too_few_nodes_for_its_replicas_starts_nothing(hosts, tmp_path):
+    (tmp_path / "tools/scontrol").write_text("#!/bin/sh\necho alpha\n")
+    assert finish(sbatch(hosts[0], 1, RAYBUFFER_CONFIG=REPLICATED, RAYBUFFER_RUN="true"))[0] == 1
+    assert "needs 2 nodes, but the job has 1" in log(hosts[0], 1).read_text()
     assert_nothing_is_left(hosts)
 
 
