@@ -99,6 +99,15 @@ def test_the_pipeline_group_measures_each_target_that_needs_no_peer(bench, tmp_p
     assert "a group, with 10x the groups in flight" in printed
 
 
+def test_the_replicas_group_measures_each_of_its_targets_and_a_catch_up(bench, tmp_path):
+    printed, figures = run_main(tmp_path / "slice.json", "-g", "replicas")
+    targets = {each.ours for each in bench("targets").TARGETS if "replicas/" in each.ours}
+    waits = {f"replicas/catch-up/longest-{what}" for what in ("write", "read")}
+    others = {"replicas/add-and-flush/time/2:1", "replicas/catch-up/until-two-copies"}
+    assert targets | waits | others | {"replicas/catch-up/shard-growth"} <= set(figures)
+    assert "large stores: two replicas against one" in printed
+
+
 def with_first(rows, tokens=None, logprobs=None, reward=None):
     parts = zip((tokens, logprobs, reward), rows[0], strict=True)
     return [[old if new is None else new for new, old in parts], *rows[1:]]

@@ -5,6 +5,7 @@ scripts/bench/run -g targets                              # the targets alone
 scripts/bench/run -g shards -w prioritized                # one ratio, while tuning
 scripts/bench/run -g algorithms --only mix                # some of that group's cases
 scripts/bench/run -g pipeline -c raybuffer                # that group without its peer
+scripts/bench/run -g replicas --only catch-up             # a new replica of about 1 GB
 scripts/bench/run -w control -c raybuffer cpprb           # a slice of the speed table
 scripts/bench/run -c raybuffer raybuffer-oldest           # the newest stack and the oldest
 scripts/bench/run -g growth memory                        # these two run only when named
@@ -25,7 +26,7 @@ from timing import machine
 from workloads import WORKLOADS
 
 TARGET_GROUPS = ("peers", "images", "contended", "shards", "shards-unshared", "away")
-TARGET_GROUPS += ("writers", "processes", "algorithms", "pipeline")
+TARGET_GROUPS += ("writers", "processes", "algorithms", "pipeline", "replicas")
 USUAL_GROUPS = (*TARGET_GROUPS, "link", "speed", "load", "shapes", "startup")
 GROUPS = ("targets", *USUAL_GROUPS, "growth", "memory")
 GROUP_RIVALS = {"peers": ("torchrl-ray-default", "cpprb"), "pipeline": ("transferqueue",)}
@@ -49,7 +50,11 @@ def arguments():
             help=", ".join(choices),
         )
     add = parser.add_argument
-    add("--only", default="", help="a part of a case's name, in growth, algorithms or pipeline")
+    add(
+        "--only",
+        default="",
+        help="part of a case's name, in growth, algorithms, pipeline, replicas",
+    )
     add("--seconds", type=positive, default=0.4, help="a timed window; a ratio's scale with it")
     add("--scale", type=positive, default=1.0, help="multiplies the rows held, for a trial")
     add("--blas-threads", type=int, default=1, help="OPENBLAS_NUM_THREADS")

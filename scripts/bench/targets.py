@@ -7,6 +7,7 @@ from timing import markdown
 from workloads import WORKLOADS
 
 AS_FAST, THE_TIME, SHARE = "x as fast", "x the time", "% of the rate"
+NO_SLOWER = 1.25  # for two sides that should cost the same
 
 
 class Target(NamedTuple):
@@ -59,6 +60,17 @@ def _algorithm(title, case, sides, bound, served=None, unit=THE_TIME):
         yield _ratio(f"{title}, {where}", f"algorithms/{case}/{holder}/time/{sides}", own, unit)
 
 
+def _replicas():
+    writes = {"add": "control steps", "store": "large stores", "add-atari": "Atari steps"}
+    for case, title in writes.items():
+        yield _ratio(f"{title}: two replicas against one", f"replicas/{case}/time/2:1", 50, SHARE)
+    for case in ("control", "atari", "prioritized"):
+        yield _ratio(f"{case}: two replicas over one", f"replicas/{case}/time/2:1", NO_SLOWER)
+    for part, title in (("files", "files of rows"), ("process", "process")):
+        figure = f"replicas/memory/{part}/replica:shard"
+        yield Target(f"a replica's {title} over its shard's", figure, None, 1, unit="x the memory")
+
+
 TARGETS = (
     _against("control", "torchrl-ray-default", 100),
     _against("control", "cpprb", 2),
@@ -94,6 +106,7 @@ TARGETS = (
     ),
     _ratio("a group, with 10x the groups in flight", "pipeline/growth/time/10x:1x", 1.5),
     _ratio("a group, with 10x the groups incomplete", "pipeline/scattered-growth/time/10x:1x", 1.5),
+    *_replicas(),
 )
 
 
@@ -101,7 +114,7 @@ def bounds(values):
     """What should stay true besides: on the oldest stack, in process, and as a buffer grows."""
     for name, workload in WORKLOADS.items():
         if workload.batch:
-            yield _speed(name, "raybuffer-oldest", 1.25, "raybuffer")
+            yield _speed(name, "raybuffer-oldest", NO_SLOWER, "raybuffer")
         for peer in ("cpprb", "torchrl-local"):
             yield _speed(name, "raybuffer-local", 1, peer, faster=True)
     yield from size_targets(values)
