@@ -236,12 +236,15 @@ def test_a_detached_buffer_replaces_its_replica_after_its_job_until_it_is_stoppe
     def pids():
         replay = rb.connect(NAME)
         assert eventually(lambda: scrape().get(PREFIX + "replicas") == 2, 30)
-        old, _ = pids_with_replica(replay)
-        os.kill(old, signal.SIGKILL)
-        assert eventually(lambda: shards_of(replay)[0].replicas == 1)
+        old, keeper = pids_with_replica(replay)
+        os.kill(old, signal.SIGSTOP)  # or it might start another keeper
+        for pid in (keeper, old):
+            os.kill(pid, signal.SIGKILL)
+        ray.get(replay.store({"step": np.arange(1)}))  # which waits until the shard has noticed
         assert eventually(lambda: shards_of(replay)[0].replicas == 2)
+        assert pids_with_replica(replay)[0] != old
         ray.get(replay.store({"step": np.arange(2)}))
-        assert len(replay) == 42
+        assert len(replay) == 43
         [(own, other)] = copies_of(replay)
         assert own != other
         return [shards_of(replay)[0].pid, *pids_with_replica(replay)]

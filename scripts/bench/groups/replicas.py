@@ -5,9 +5,10 @@ on the other node, and shares the machine's cores. Two cases have no second side
 
 - `memory` weighs a full buffer's shard and its replica: the files of their rows, and all the rest,
   which is the process's own memory and its journal and other small files.
-- `catch-up` ends the replica of a full buffer. Until there is a new one, one thread adds and
-  flushes single steps, another has the shard draw single rewards, and a third watches the shard's
-  resident memory. Those reads are small, or pages of Ray's object store would count as growth.
+- `catch-up` ends the replica of a full buffer, and the keeper that would hand its copy on. Until
+  there is a new one, one thread adds and flushes single steps, another has the shard draw single
+  rewards, and a third watches the shard's resident memory. Those reads are small, or pages of Ray's
+  object store would count as growth. Last, it ends the process alone, and times the next write.
 """
 
 import copy
@@ -77,9 +78,10 @@ def _shard(replay):
     return ray.get(replay.stats()).shards[0]
 
 
-def _replica_pid(replay):
+def _replica_pids(replay):
+    """Its own, and its keeper's."""
     replica = find_actor(replay._recipe.replica_name(0, _shard(replay).replica_node_id))
-    return ray.get(replica.__ray_call__.remote(lambda _: os.getpid()))
+    return ray.get(replica.__ray_call__.remote(lambda own: (os.getpid(), own._keeper.pid)))
 
 
 def _compare(operation_on, job, name, workload, services, reads=False):
@@ -124,7 +126,7 @@ def _storing(replay, workload):
 
 def _memory(job, name, workload, services):
     replay = local.filled(services[2], workload)  # it wraps round, so that all has been touched
-    pids = {"replica": _replica_pid(replay), "shard": _shard(replay).pid}
+    pids = {"replica": _replica_pids(replay)[0], "shard": _shard(replay).pid}
     weights = {whose: _weigh(pid) for whose, pid in pids.items()}
     for part in ("files", "process"):
         for whose in pids:
@@ -147,7 +149,7 @@ def _weigh(pid):
 
 def _catch_up(job, name, workload, services):
     replay = services[2]
-    shard, replica = psutil.Process(_shard(replay).pid), _replica_pid(replay)
+    shard, pids = psutil.Process(_shard(replay).pid), _replica_pids(replay)
     # Each thread has its own copy of the handle, or a read would wait behind the other's writes.
     reader = copy.copy(replay)
     with (
@@ -165,7 +167,9 @@ def _catch_up(job, name, workload, services):
             time.sleep(5 * job.seconds)
         resident = shard.memory_info().rss
         with _peaks(probes) as during:
-            seconds = _seconds(partial(_replace, replay, replica))
+            seconds = _seconds(partial(_replace, replay, *pids))
+        os.kill(_replica_pids(replay)[0], signal.SIGKILL)
+        job.record(f"{name}/write-after-process-alone", probes["write"]() * 1000, "ms")
     job.record(f"{name}/copied", ray.get(replay.stats()).bytes / MEGABYTE, "MB")
     job.record(f"{name}/until-two-copies", seconds, "s")
     job.record(f"{name}/shard-growth", (during["resident"] - resident) / MEGABYTE, "MB")
@@ -174,15 +178,17 @@ def _catch_up(job, name, workload, services):
         job.record(f"{name}/longest-{what}-before", before[what] * 1000, "ms")
 
 
-def _replace(replay, replica):
-    """Ends the replica's process, and returns once the shard has noticed and has another."""
-    os.kill(replica, signal.SIGKILL)
+def _replace(replay, replica, keeper):
+    """Ends both processes, and returns once the shard has noticed and has another copy."""
+    os.kill(replica, signal.SIGSTOP)  # or it might start another keeper
+    for pid in (keeper, replica):
+        os.kill(pid, signal.SIGKILL)
     deadline = time.monotonic() + PATIENCE
     for count in (1, 2):
         while _shard(replay).replicas != count:
             if time.monotonic() > deadline:
                 raise RuntimeError(f"The shard did not come to {count} copies in {PATIENCE} s.")
-            time.sleep(0.05)
+            time.sleep(0.02)
 
 
 @contextmanager
