@@ -55,7 +55,7 @@ def test_cuda_storage_asks_for_a_gpu_node_and_later_takes_its_replacement(job):
             reserving = pool.submit(reserve, spec, rb.Placement(), False, 200)
             wanted = eventually(lambda: demand() or reserving.done())
             first = add_node("first", **with_gpu)
-            group, _ = reserving.result()
+            [(group, _)] = reserving.result()
         assert wanted == [{"GPU": 1}] and homes_of(group) == ["first"]
         assert eventually(lambda: ray.available_resources().get("GPU") == 1)
 
