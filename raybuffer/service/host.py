@@ -24,6 +24,7 @@ from raybuffer.service.replication.leader import Leader
 from raybuffer.service.replication.roster import Arbiter, Roster
 from raybuffer.service.replication.succession import Succession
 from raybuffer.service.shard.durable import Durable
+from raybuffer.service.shard.kept_files import Files
 from raybuffer.service.shard.mailbox import Mailbox
 from raybuffer.service.shard.receipts import FORGET_SECONDS
 from raybuffer.service.shard.shard import Shard
@@ -54,6 +55,7 @@ class Host:
         self.obstacle: Error | None = None  # why there is no shard
         self._arbiter = arbiter
         self._leader: Leader | None = None
+        self._inherited: Files | None = None  # what a shard with replicas is to open
         self.connected: Collection[int] = ()  # the clients whose sockets are open
         self._background = Background(asyncio.get_event_loop())
         self._client, self._mailbox = Client(link, self._background, index), Mailbox()
@@ -141,9 +143,10 @@ class Host:
                 from raybuffer.core.tensors import usable_device
 
                 usable_device(device)
-            durable = Durable(self.recipe, self.index, self.keeper)
+            durable = Durable(self.recipe, self.index, self.keeper, self._inherited)
             self.shard, self.obstacle = Shard(durable, self._mailbox, self.node), None
-        except Error as error:  # raised from the constructor, it would end the actor for good
+            self._inherited = None
+        except Exception as error:  # raised from the constructor, it would end the actor for good
             self.obstacle = p.Failure.of(error).error()  # whose traceback holds no half-made ring
 
     async def _live(self, is_restart: bool) -> None:
@@ -156,8 +159,7 @@ class Host:
                 self._open()
         if self._arbiter and roster:  # in the same step as the opening, so that no call slips by
             self._leader = Leader(self.shard, self._arbiter, roster)
-            chores = self._leader.keep_a_replica(), self._leader.keep_trust()
-            self._tasks += map(self._background.spawn, chores)
+            self._tasks.append(self._background.spawn(self._leader.run()))
         if is_restart:
             await self.begin()
         if self.shard.durable.has_just_lost:
@@ -170,8 +172,8 @@ class Host:
         succession = Succession(arbiter, self.keeper, self.index, self.recipe.spec.storage)
         while True:
             try:
-                roster, self.obstacle = await succession.run(), None
-            except (Error, OSError) as error:
+                roster, self._inherited = await succession.run()
+            except Exception as error:
                 self.obstacle = p.Failure.of(error).error()
                 await asyncio.sleep(_REOPEN_SECONDS)
             else:

@@ -73,7 +73,7 @@ CAUGHT_BY_THE_AUDIT = {
     "no_expiry_of_leftovers": ("stale sample", {"spec": rb.Spec(2000, sampler=_QUEUE, **_LAGGING)}),
     "outdated_blocks_are_thrown_away": (
         "reached no caller",
-        {"spec": rb.Spec(2000, sampler=_QUEUE, **_LAGGING), "upsets": 0},
+        {"spec": rb.Spec(2000, sampler=_QUEUE, **_LAGGING), "upsets": 0, "weather": Weather()},
     ),
     "any_row_may_begin_an_episode": (
         "should not exist",

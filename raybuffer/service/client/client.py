@@ -108,7 +108,8 @@ class Client:
             )
         return (
             f"Shard {shard.index} is running, but has not answered. It may be compiling its loops "
-            f"for their first use, loading rows, short of processor time, or stopped."
+            f"for their first use, loading rows, short of processor time, or stopped. With "
+            f"replicas, it may be waiting for its replica or for Ray's head."
         )
 
     # Asking

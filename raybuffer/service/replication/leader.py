@@ -11,7 +11,7 @@ from raybuffer.service.replication.line import Ended, Gone, Line
 from raybuffer.service.replication.roster import Arbiter, Roster, enter
 from raybuffer.service.replication.shipments import Shipments
 from raybuffer.service.shard.shard import Shard
-from raybuffer.service.wait import Signal
+from raybuffer.service.wait import Signal, Wait
 
 logger = logging.getLogger("raybuffer")
 
@@ -21,19 +21,28 @@ BEAT_SECONDS = 0.5  # within which changes that nobody waits for are shipped
 TRUST_SECONDS = 5
 # That writes wait for a current copy to get a process. Ray starts none on a node that it drains.
 _START_SECONDS = 15
+_CATCH_UP_SECONDS = 10  # that a new replica may take over one shipment
 _MOST_PAUSE_SECONDS = 30  # between tries at making a replica
 
 
 class Leader:
     def __init__(self, shard: Shard, arbiter: Arbiter, roster: Roster) -> None:
         self._shard, self._durable, self._arbiter = shard, shard.durable, arbiter
+        self._index = shard.ring.shard
         self._use(roster)
         self._safe = 0.0 if shard.replica_node else math.inf  # the commits that may be acknowledged
         self._wanted = 0  # and those that a reply waits for
-        self._trusted_until = 0.0
+        self._vouched_at = -math.inf  # when it was last sure to have no successor
         self._has_fed = False  # whether the replica's present process has taken a shipment
         self._is_wanted, self._has_progress = Signal(), Signal()
         self.last_failure: str | None = None  # of a replica
+
+    async def run(self) -> None:
+        try:
+            await asyncio.gather(self._keep_a_replica(), self._keep_trust())
+        except Exception:  # or every reply would be held for ever
+            logger.exception("Shard %d restarts, since its replication failed.", self._index)
+            self._arbiter.resign()
 
     async def safeguard(self, call: p.Call) -> None:
         """Returns once the call may be answered. A repeat waits as its first try did."""
@@ -41,32 +50,9 @@ class Leader:
         if commits > self._wanted:
             self._wanted = commits
             self._is_wanted.notify()
-        while self._safe < commits or time.monotonic() > self._trusted_until:
+        while self._safe < commits or time.monotonic() > self._vouched_at + TRUST_SECONDS:
             await self._has_progress.wait(p.RENEW_SECONDS)
             self._shard.hear(call.client)  # whose renewals wait behind this call
-
-    async def keep_a_replica(self) -> NoReturn:
-        pause = 0.0
-        while True:
-            node, self._has_fed = self._shard.replica_node or await self._spare_node(pause), False
-            try:
-                await self._lead(Line(self._arbiter, self._shard.ring.shard, node))
-            except Exception as error:
-                if isinstance(error, Ended) and self._has_fed:
-                    continue
-                if not isinstance(error, Gone):
-                    logger.exception("A shard could not feed its replica.")
-                pause = 0 if self._shard.replica_node else min(2 * pause + 1, _MOST_PAUSE_SECONDS)
-                await self._go_on_without(node, str(error))
-
-    async def keep_trust(self) -> NoReturn:
-        """Asks Ray, while no replica vouches for this process by taking its shipments."""
-        while True:
-            if (asked := time.monotonic()) > self._trusted_until - TRUST_SECONDS + 2 * BEAT_SECONDS:
-                if not await self._arbiter.is_alive(self._arbiter.node):
-                    await self._resign()
-                self._trust(asked)
-            await asyncio.sleep(BEAT_SECONDS)
 
     async def close(self) -> None:
         if (node := self._shard.replica_node) is not None:
@@ -78,8 +64,40 @@ class Leader:
             return self._durable.ring.spec.limit.samples_per_insert is not None
         return isinstance(request, p.Change)
 
+    async def _keep_a_replica(self) -> NoReturn:
+        pause = 0.0
+        while True:
+            node = self._shard.replica_node or await self._spare_node(pause)
+            self._has_fed = False
+            try:
+                await self._lead(Line(self._arbiter, self._index, node))
+            except Exception as error:
+                if isinstance(error, Ended) and self._has_fed:
+                    continue
+                if not isinstance(error, Gone):
+                    logger.exception("Shard %d could not feed its replica.", self._index)
+                pause = 0 if self._shard.replica_node else min(2 * pause + 1, _MOST_PAUSE_SECONDS)
+                await self._go_on_without(node, str(error))
+
+    async def _keep_trust(self) -> NoReturn:
+        """Asks Ray, while no replica vouches for this process by taking its shipments."""
+        while True:
+            now = time.monotonic()
+            if now - self._vouched_at > 2 * BEAT_SECONDS:
+                await self._check_own_node()
+                self._vouch(now)
+            await asyncio.sleep(BEAT_SECONDS)
+
+    async def _check_own_node(self) -> None:
+        asking, wait = asyncio.ensure_future(self._arbiter.is_alive(self._arbiter.node)), Wait(None)
+        why = f"Shard {self._index} answers no call until it hears from Ray's head or a replica."
+        while not (await asyncio.wait([asking], timeout=wait.check(lambda: why)))[0]:
+            pass
+        if not asking.result():
+            await self._resign()
+
     async def _spare_node(self, pause: float) -> str:
-        self._durable.trail.start_over(is_on=False)
+        self._durable.trail.is_on = False
         await asyncio.sleep(pause)
         while (node := await self._arbiter.spare_node()) is None:
             await asyncio.sleep(2 * BEAT_SECONDS)
@@ -94,7 +112,7 @@ class Leader:
             raise Gone("it has lost its copy")
         shipments = Shipments(self._durable, holding)
         if not is_current:
-            self._durable.trail.start_over(is_on=True)
+            self._durable.trail.is_on = True
             await line.watch(self._catch_up(line, shipments))
             await self._enter(self._arbiter.node, line.node)
         await line.watch(self._feed(line, shipments))
@@ -105,7 +123,10 @@ class Leader:
         self._release(self._durable.commits)
         while not is_whole:
             commits = self._durable.commits
-            is_whole = await self._ship(line, shipments)
+            try:
+                is_whole = await asyncio.wait_for(self._ship(line, shipments), _CATCH_UP_SECONDS)
+            except asyncio.TimeoutError:  # it does not count yet, so this needs no verdict
+                raise Gone(f"it held up writes for {_CATCH_UP_SECONDS} s") from None
             self._release(commits)
 
     async def _feed(self, line: Line, shipments: Shipments) -> NoReturn:
@@ -113,7 +134,7 @@ class Leader:
             commits, sent = self._durable.commits, time.monotonic()
             is_whole = await self._ship(line, shipments)
             self._has_fed = True
-            self._trust(sent)
+            self._vouch(sent)
             if is_whole:
                 self._release(commits)
                 if self._wanted <= commits:
@@ -127,12 +148,13 @@ class Leader:
 
     async def _go_on_without(self, node: str, why: str) -> None:
         """Ray's head must know first, or a successor could recover from the outdated copy."""
-        self.last_failure, what = why, "could not make a replica"
-        if self._shard.replica_node is not None:
+        if was_current := self._shard.replica_node is not None:
             await self._enter(self._arbiter.node)
-            what = "has lost its replica"
         self._release(math.inf)
-        logger.warning("Shard %d %s on node %s: %s.", self._shard.ring.shard, what, node, why)
+        self.last_failure = why
+        what = "has lost its replica" if was_current else "could not make a replica"
+        logger.warning("Shard %d %s on node %s: %s.", self._index, what, node, why)
+        await self._check_own_node()  # or that might be a successor's replica
         await self._arbiter.end_replica(node)
 
     async def _enter(self, *nodes: str) -> None:
@@ -148,11 +170,11 @@ class Leader:
         self._safe = commits
         self._has_progress.notify()
 
-    def _trust(self, since: float) -> None:
-        self._trusted_until = max(self._trusted_until, since + TRUST_SECONDS)
+    def _vouch(self, when: float) -> None:
+        self._vouched_at = max(self._vouched_at, when)
         self._has_progress.notify()
 
     async def _resign(self) -> None:
-        logger.warning("Shard %d ends here: Ray has given its node up.", self._shard.ring.shard)
+        logger.warning("Shard %d ends here: Ray has given its node up.", self._index)
         self._arbiter.resign()
         await asyncio.get_running_loop().create_future()

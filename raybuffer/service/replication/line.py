@@ -34,7 +34,8 @@ class Line:
 
     async def ask(self, epoch: int, request: Any) -> Any:
         """Only within `watch`."""
-        call, self._wait = p.Call(epoch, next(_SEQUENCE), [request]), Wait(None)
+        call = p.Call(epoch, next(_SEQUENCE), [request])
+        self._wait = Wait(None)
         while (reply := await self._try(call)) is None:
             await asyncio.sleep(_LOOK_SECONDS)
         self._wait = None
@@ -52,7 +53,8 @@ class Line:
             raise Gone(f"it did not start within {seconds} s")
         finally:
             for task in tasks:
-                _ = task.cancel() or task.exception()  # or asyncio would report the slower's error
+                if not task.cancel():
+                    task.exception()  # or asyncio would report the error that came second
             if self._carrier is not None and self._carrier.is_open:
                 self._carrier.close()
 

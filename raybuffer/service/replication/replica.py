@@ -11,27 +11,30 @@ from raybuffer.core.memory.spans import scatter
 from raybuffer.core.spec import Disk, device_of
 from raybuffer.service import protocol as p
 from raybuffer.service.shard import kept_files
+from raybuffer.service.shard.durable import committed_regions
 from raybuffer.service.shard.kept_files import JOURNALS, SEAL, TRAILS, Files, is_region, new_file
 from raybuffer.service.shard.trail import left_in
 
 
 class Replica:
-    """A call's `client` is its shard's epoch, and `first` rises from call to call."""
-
     def __init__(self, storage: Any, keeper: Any, epoch: int) -> None:
-        self._storage, self._keeper, self._latest = storage, keeper, (epoch, 0)
-        self._has_joined = self._is_whole = False
+        self._storage, self._keeper = storage, keeper
+        self._latest = epoch, 0  # the number of the last request, and its result
+        self._result: p.Result = None
+        nothing, nowhere = np.empty(0, np.uint8), np.empty(0, np.int64)
+        scatter(nothing, nowhere, nowhere, nothing)  # loads its kernel before any write must wait
+        self._has_joined = False
         self._files: Files = {}
         self._regions: dict[str, Region] = {}
-        self._whole: set[str] = set()  # the regions that its journal stands for
-        self._result: p.Result = None
+        # The regions that its journal stands for, or None while it has no whole copy.
+        self._committed: set[str] | None = None
 
     async def answer(self, call: p.Call) -> p.Reply:
-        number = call.client, call.first
-        if number < self._latest:
+        epoch, sequence = call.client, call.first
+        if (epoch, sequence) < self._latest:
             return p.Reply([p.Failure.of(Error("It follows a newer process of its shard."))])
-        if number > self._latest:
-            self._latest = number
+        if (epoch, sequence) > self._latest:
+            self._latest = epoch, sequence
             try:
                 self._result = self._answer(*call.requests)
             except Exception as error:
@@ -61,40 +64,40 @@ class Replica:
         """
         if not self._has_joined:
             self._files = self._keeper.take_over()
-            self._is_whole = is_whole(self._files, self._storage)
-            self._whole = set(filter(is_region, self._files))
-        if not (keeps_files and self._is_whole):
-            self._keeper.hold({})  # first, since half-erased files would look whole
-            kept_files.erase(self._files)
-            self._files = {name: new_file(name, self._storage) for name in (*JOURNALS, SEAL)}
-            self._regions, self._whole, self._is_whole = {}, set(), False
-        elif SEAL not in self._files:
-            self._files[SEAL] = new_file(SEAL, self._storage)
+            if is_whole(self._files, self._storage):
+                self._committed = committed_regions(self._files)
+        if self._committed is None or not keeps_files:
+            self._start_empty()
+        else:
+            self._files[SEAL] = self._files.get(SEAL) or new_file(SEAL, self._storage)
             kept_files.seal(self._files, True)
+            self._keep_regions(self._committed)  # any other may be half swept
         self._keeper.hold(self._files)
-        if self._keeper.obstacle:
-            raise PlacementError(
-                f"Its rows could not pass to a shard, since {self._keeper.obstacle}"
-            )
+        if obstacle := self._keeper.obstacle:
+            raise PlacementError(f"Its rows could not pass to a shard, since {obstacle}")
         self._has_joined = True
-        names = sorted([*JOURNALS, *self._whole]) if self._is_whole else []
+        names = [] if self._committed is None else [*JOURNALS, *sorted(self._committed)]
         trail = left_in(self._files[name] for name in TRAILS if name in self._files)
         return p.Holding({name: kept_files.size_of(self._files[name]) for name in names}, trail)
+
+    def _start_empty(self) -> None:
+        self._drop(set(self._files))
+        self._files = {name: new_file(name, self._storage) for name in (*JOURNALS, SEAL)}
+        self._committed = None
 
     def _write(self, shipment: p.Ship) -> None:
         """What may fail comes before the seal is broken."""
         targets = [self._region_for(patch) for patch in shipment.patches]
-        names = {patch.file for patch in shipment.patches}
+        patched = {patch.file for patch in shipment.patches}
         kept_files.seal(self._files, False)
         for patch, target in zip(shipment.patches, targets, strict=True):
             scatter(patch.data, patch.offsets, patch.sizes, target.array)
         if shipment.journal is not None:
             self._write_journal(*shipment.journal)
-            self._whole, self._is_whole = names, True
-        kept_files.seal(self._files, self._is_whole)
-        self._keep_only(
-            {*JOURNALS, SEAL, *names, *self._whole, *(() if shipment.journal else TRAILS)}
-        )
+            self._committed = patched
+            self._drop(self._files.keys() & TRAILS)
+        kept_files.seal(self._files, self._committed is not None)
+        self._keep_regions(patched | (self._committed or set()))
 
     def _region_for(self, patch: p.Patch) -> Region:
         if not (is_region(patch.file) and is_sound(patch)):
@@ -114,11 +117,14 @@ class Replica:
             self._files[name].truncate(0)
         write_at(self._files[JOURNALS[index]], offset, entries)
 
-    def _keep_only(self, names: set[str]) -> None:
-        if outdated := self._files.keys() - names:
-            dropped = {name: self._files.pop(name) for name in outdated}
-            self._regions = {k: v for k, v in self._regions.items() if k in names}
-            self._keeper.hold(self._files)
+    def _keep_regions(self, names: set[str]) -> None:
+        self._drop(set(filter(is_region, self._files)) - names)
+
+    def _drop(self, names: set[str]) -> None:
+        if names:
+            dropped = {name: self._files.pop(name) for name in names}
+            self._regions = {k: v for k, v in self._regions.items() if k not in names}
+            self._keeper.hold(self._files)  # first, since half-erased files would look whole
             kept_files.erase(dropped)
 
 
@@ -133,10 +139,8 @@ def is_sound(patch: p.Patch) -> bool:
     forms = offsets.dtype, sizes.dtype, data.dtype, offsets.ndim, data.ndim, offsets.shape
     if forms != (np.int64, np.int64, np.uint8, 1, 1, sizes.shape):
         return False
-    is_outside = (
-        (offsets < 0) | (sizes < 0) | (sizes > len(data)) | (offsets > patch.nbytes - sizes)
-    )
-    return not is_outside.any() and sizes.sum() == len(data)
+    fits = (sizes >= 0) & (sizes <= len(data)) & (offsets >= 0) & (offsets <= patch.nbytes - sizes)
+    return fits.all() and sizes.sum() == len(data)
 
 
 def write_at(file: Any, offset: int, data: np.ndarray) -> None:

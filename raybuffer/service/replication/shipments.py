@@ -49,7 +49,7 @@ class Shipments:
         self._durable.trail.forget_taken()
 
     def _start_sweep(self) -> None:
-        self._durable.trail.start_over()
+        self._durable.trail.clear()
         storage = self._storage()
         # Unlike a file, a device cannot say which of its bytes were ever written.
         is_blank = storage is None or (storage.device and not self._durable.ring.state.head)

@@ -26,20 +26,21 @@ class Succession:
         self._arbiter, self._keeper, self._shard, self._storage = arbiter, keeper, shard, storage
         self._node = arbiter.node
         self._roster = Roster()
+        self._files: Files = {}
 
-    async def run(self) -> Roster:
-        """Leaves the best files that there are with this node's keeper. Gives their roster."""
+    async def run(self) -> tuple[Roster, Files]:
+        """Gives the best files that there are, and their roster. It may be tried again."""
         if not self._roster.epoch:  # or an earlier try has done this
             self._roster = await self._arbiter.roster()
             await self._enter(*self._roster.nodes)  # from now on, no predecessor can enter one
         await self._relieve_replica()
-        files, others = self._keeper.take_over(), self._roster.besides(self._node)
-        if self._node not in self._roster.nodes or not kept_files.is_intact(files):
-            self._discard(files)
-        if not is_whole(files, self._storage):
-            others = await self._fetch_from_any(others, files)
+        self._files, others = self._keeper.take_over(), self._roster.besides(self._node)
+        if self._node not in self._roster.nodes or not kept_files.is_intact(self._files):
+            self._discard_own()
+        if not is_whole(self._files, self._storage):
+            others = await self._fetch_from_any(others)
         await self._enter(self._node, *others)
-        return self._roster
+        return self._roster, self._files
 
     async def _enter(self, *nodes: str) -> None:
         self._roster = self._roster.followed_by(*nodes)
@@ -55,14 +56,14 @@ class Succession:
                 await line.watch(line.ask(self._roster.epoch, p.Join(keeps_files=True)))
             await self._arbiter.end_replica(self._node)
 
-    async def _fetch_from_any(self, nodes: list[str], own: Files) -> list[str]:
+    async def _fetch_from_any(self, nodes: list[str]) -> list[str]:
         """Gives the node that it copied. While one lives, its memory may outlast any failure."""
         for node in nodes:
             while await self._arbiter.is_alive(node):
                 await self._arbiter.start_replica(node)
                 line = Line(self._arbiter, self._shard, node)
                 try:
-                    if await line.watch(self._fetch(line, own)):
+                    if await line.watch(self._fetch(line)):
                         return [node]
                     break
                 except Gone as why:
@@ -71,11 +72,11 @@ class Succession:
                     await asyncio.sleep(_RETRY_SECONDS)
         return []
 
-    async def _fetch(self, line: Line, own: Files) -> bool:
+    async def _fetch(self, line: Line) -> bool:
         epoch = self._roster.epoch
         if not (sizes := (await line.ask(epoch, p.Join(keeps_files=True))).files):
             return False
-        self._discard(own)
+        self._discard_own()
         files = {name: new_file(name, self._storage) for name in (*sizes, SEAL)}
         for name, size in sizes.items():
             files[name].truncate(size)
@@ -85,9 +86,10 @@ class Succession:
                 start = piece.nbytes
         kept_files.seal(files, True)
         self._keeper.hold(files)
+        self._files = files
         return True
 
-    def _discard(self, files: Files) -> None:
+    def _discard_own(self) -> None:
         self._keeper.hold({})
-        kept_files.erase(files)
-        files.clear()
+        kept_files.erase(self._files)
+        self._files = {}

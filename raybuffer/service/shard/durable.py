@@ -33,6 +33,7 @@ from raybuffer.service.shard.kept_files import (
     JOURNALS,
     SEAL,
     TRAILS,
+    Files,
     new_file,
     pieces_of,
     region_name,
@@ -49,7 +50,10 @@ class Durable:
     ring: Ring
     trail: Trail  # only if the shard is to have a replica
 
-    def __init__(self, recipe: Recipe, index: int, keeper: Keeper) -> None:
+    def __init__(
+        self, recipe: Recipe, index: int, keeper: Keeper, kept: Files | None = None
+    ) -> None:
+        """Recovers from the files that are given, or else from the keeper's."""
         self.recipe, self._index = recipe, index
         self.keeper = keeper
         self.receipts = Receipts()
@@ -63,7 +67,7 @@ class Durable:
         self.commits = 0  # by this process
         self.on_new_ring: Callable[[], None] = lambda: None
         is_restart = recipe.noted(index, "restarts") is not None
-        kept = self.keeper.take_over()
+        kept = self.keeper.take_over() if kept is None else dict(kept)
         self.files = kept if is_restart else {}  # a first start that was cut short took no rows
         self.journal = Journal(self._pair(JOURNALS))
         if recipe.has_replicas:
@@ -291,6 +295,12 @@ class Durable:
             if manifest.service == recipe.token or path == recipe.restore:
                 found[path] = manifest.created
         return sorted(found.items(), key=lambda item: -item[1])
+
+
+def committed_regions(files: Files) -> set[str]:
+    """The files of the ring that a recovery would open."""
+    _, _, (generation, *_) = Journal((files[JOURNALS[0]], files[JOURNALS[1]])).read()[0]
+    return {name for name in files if name.startswith(region_name(generation, ""))}
 
 
 def _microseconds() -> int:

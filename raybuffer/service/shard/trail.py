@@ -21,10 +21,10 @@ class Trail:
     def __init__(self, files: tuple[Any, Any]) -> None:
         self._files, self._turn = [file.fileno() for file in files], 0
         self._ends = list(map(_end_of, files))
-        self._is_on = True
+        self.is_on = True  # or there is no replica to keep it for
 
     def add(self, spans: np.ndarray) -> None:
-        data, turn = spans.tobytes() if self._is_on else b"", self._turn
+        data, turn = spans.tobytes() if self.is_on else b"", self._turn
         while data:
             written = os.pwrite(self._files[turn], data, self._ends[turn])
             data, self._ends[turn] = data[written:], self._ends[turn] + written
@@ -37,9 +37,7 @@ class Trail:
     def forget_taken(self) -> None:
         self._empty(1 - self._turn)
 
-    def start_over(self, is_on: bool | None = None) -> None:
-        """For when the whole ring is to be copied anyway, or there is no replica."""
-        self._is_on = self._is_on if is_on is None else is_on
+    def clear(self) -> None:
         self._empty(0)
         self._empty(1)
 

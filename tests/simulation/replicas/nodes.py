@@ -130,6 +130,7 @@ class ReplicatedShard(Shard):
     def __init__(self, cluster, index):
         super().__init__(cluster, index)
         self.cluster, self.nodes, self._numbers = cluster, {}, itertools.count()
+        self.next_home = None  # unless Ray is to choose
         self.bundles, self.rosters = [], {0: Roster()}
         self._add_node()
         self._add_node()
@@ -144,7 +145,7 @@ class ReplicatedShard(Shard):
         return shard and shard.replica_node and not any(each.is_doomed for each in self.bundles)
 
     def start(self):
-        self.home = home = self._world.rng.choice(self.bundles)
+        self.home = home = self.next_home or self._world.rng.choice(self.bundles)
         arbiter = lambda server: SimulatedArbiter(self, home, server)  # noqa: E731
         home.keeper.unusable_until = self._keeper.unusable_until
         self.server = home.run(

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import raybuffer as rb
 from raybuffer.service.replication.leader import TRUST_SECONDS
 from raybuffer.service.shard import kept_files
+from raybuffer.service.shard.durable import Durable
 from raybuffer.service.shard.receipts import FORGET_SECONDS
 from tests.simulation.replicas.nodes import ReplicatedCluster
 from tests.simulation.replicas.run import check_copies
@@ -184,6 +186,41 @@ def test_a_second_failure_during_a_catch_up_loses_nothing(second):
         own.check_whole()
 
 
+def test_a_new_replica_that_falls_silent_is_given_up_without_a_verdict():
+    with service(rb.Spec(300, LARGE)) as own:
+        slow_catch_up(own)
+        own.replica_node.replica.process.pause(NEVER)
+        assert own.seconds(own.store()) < 11
+        own.check_whole()
+
+
+@pytest.mark.parametrize("storage", ["cpu", "torch:cpu"])
+def test_a_shard_that_fails_to_open_its_rows_and_loses_its_keeper_still_has_them(storage):
+    with service(rb.Spec(100, storage=storage)) as own:
+        own.get(own.store())
+        own.shard.next_home = own.shard.home
+        with mock.patch.object(Durable, "_recover", side_effect=OSError("Too many open files")):
+            own.shard.kill()
+            own.world.sleep(15)
+            own.shard.home.keeper.hold({})
+        assert "Too many open files" in own.shard.server.process.log[-1]
+        own.check_whole()
+
+
+def test_a_lone_shard_that_cannot_reach_the_head_stops_answering_and_says_why():
+    with service() as own:
+        own.get(own.store())
+        own.lose(own.replica_node, verdict=1, replacement=NEVER)
+        own.world.sleep(5)
+        own.shard.home.headless_until = own.world.now + 100
+        own.world.sleep(TRUST_SECONDS)
+        with own.handle.writer() as writer:
+            writer.add({"n": 4})
+        assert own.world.now > own.shard.home.headless_until
+        assert "Ray's head" in own.shard.server.process.log[-1]
+        assert "Ray's head" in own.world.outside.log[0]
+
+
 def test_half_a_copy_is_never_taken_for_the_rows():
     with service(rb.Spec(300, LARGE)) as own:
         slow_catch_up(own)
@@ -205,16 +242,26 @@ def test_a_copy_that_was_torn_by_its_replicas_death_is_made_again():
         own.check_whole()
 
 
-def test_a_reset_and_a_restore_reach_the_replica_before_they_are_acknowledged(tmp_path):
+def kill_in_the_sweep(own):
+    while len(own.replica_node.keeper.files) < 5:  # a second table
+        own.world.sleep(1e-4)
+    own.shard.kill_replica(own.replica_node)
+
+
+@pytest.mark.parametrize("is_killed", [False, True], ids=["unharmed", "killed in the sweep"])
+def test_a_reset_and_a_restore_reach_the_replica_before_they_are_acknowledged(tmp_path, is_killed):
     saved = rb.Buffer(rb.Spec(300, LARGE))
     saved.store({"n": np.arange(100), "image": np.ones((100, 1 << 16), "uint8")})
     saved.save(tmp_path / "saved")
     with service() as own:
         own.get(own.store())
+        if is_killed:
+            own.world.start(own.world.outside, kill_in_the_sweep, own)
         own.get(own.handle._restore(tmp_path / "saved", saved.spec))
         own.count = 100
         own.lose(own.shard.home)
         own.check_whole()
+        assert own.get(own.handle.get(own.get(own.handle.ids())))["image"].eq(1).all()
         own.get(own.handle._reset(rb.Spec(10)))
         own.count = 0
         own.lose(own.shard.home)
