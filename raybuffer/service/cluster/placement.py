@@ -1,5 +1,6 @@
 """Reserving a bundle for each copy of a shard, or saying what the cluster lacks."""
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -18,6 +19,8 @@ from raybuffer.service.cluster.gpu_nodes import confined, gpus_to_see, nodes_wit
 from raybuffer.service.cluster.nodes import holds
 from raybuffer.service.options import Placement
 from raybuffer.service.wait import Wait
+
+logger = logging.getLogger("raybuffer")
 
 # Ray refuses an empty bundle, and a sliver of a CPU would block tasks that need whole ones.
 _LEAST_MEMORY = 1 << 20
@@ -101,6 +104,12 @@ class _Reservation:
             if self._placement.strategy == "STRICT_SPREAD":
                 taken.update(_homes(group).values())
             yield Seat(group, _ANY_BUNDLE)
+        if any(group.bundle_specs[0].keys() - self._bundle.keys() for group in self.groups):
+            logger.warning(
+                "This Ray can keep a bundle off some nodes only by tying it to one address, so a "
+                "lost copy is made again only when a node at that address joins. Upgrade Ray, or "
+                'use strategy="SPREAD" and reserve a GPU with gpus=.'
+            )
 
     def _add_group(
         self, count: int, strategy: str, fit: list[dict[str, Any]], first: int = 0
