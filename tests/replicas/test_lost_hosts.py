@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 import raybuffer as rb
 from tests.replicas.traffic import (
     Checkpointed,
@@ -15,6 +17,7 @@ from tests.replicas.traffic import (
 SLOW_LINK = 8  # megabits a second, at which a copy of these buffers takes half a minute
 
 
+@pytest.mark.timeout(600)  # it starts about thirty of Ray's workers
 def test_buffers_of_every_kind_outlive_both_hosts_that_they_began_on(cluster, start, tmp_path):
     """Wherever Ray put a shard, it loses its host at least once."""
     refs = start(OpenRefs)
@@ -33,7 +36,7 @@ def test_buffers_of_every_kind_outlive_both_hosts_that_they_began_on(cluster, st
             assert traffic.faults() == {}, kind
         # From here on, whatever a shard on that host acknowledged would be lost.
         host.lose_packets_to(survivor)
-        time.sleep(0.5)
+        time.sleep(1)
         cluster.power_off(host)
         cluster.verdict_on(host)
         for kind, traffic in busy.items():

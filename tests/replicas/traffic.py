@@ -23,7 +23,7 @@ from tests.faults.kills import inside, shard_of
 from tests.faults.rows import PATIENCE, get, held, numbers, rows, schema
 
 SLOT = "slot"  # a resource that the head lacks
-_REST_SECONDS = 0.1  # between a client's turns
+_TURNS_A_SECOND = 40  # of all clients together, so that several buffers fit on two cores
 _SKIPPED = object()  # from a turn that had nothing to do
 
 
@@ -91,7 +91,8 @@ class _Client(threading.Thread):
                 with self.lock:
                     if self._turn() is not _SKIPPED:
                         self.ends.append(time.time())
-                time.sleep(_REST_SECONDS)
+                clients = sum(isinstance(each, _Client) for each in threading.enumerate())
+                time.sleep(clients / _TURNS_A_SECOND)
         except Exception:
             self.error = traceback.format_exc()
 
@@ -130,7 +131,7 @@ class Traffic(Served):
 
     def _start(self, *turns):
         self._clients += map(_Client, turns)
-        self.go_on()
+        self._first_ends_after(0, self._clients)
 
     @staticmethod
     def _first_ends_after(moment, clients):
