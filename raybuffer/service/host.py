@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import pickle
 import time
 from collections.abc import Collection
@@ -151,14 +152,17 @@ class Host:
 
     async def _live(self, is_restart: bool) -> None:
         wait = Wait(None)
-        roster = self._arbiter and await self._move_in(self._arbiter)
+        if self._arbiter is not None:
+            roster = await self._move_in(self._arbiter)
+            fenced_at = time.monotonic() if is_restart else -math.inf
+            self._open()
         while self.shard is None:
             wait.check(lambda: f"Shard {self.index} cannot open its rows: {self.obstacle}")
             await asyncio.sleep(_REOPEN_SECONDS)
             if is_restart:  # a first start that fails is reported by `serve`
                 self._open()
-        if self._arbiter and roster:  # in the same step as the opening, so that no call slips by
-            self._leader = Leader(self.shard, self._arbiter, roster)
+        if self._arbiter is not None:  # in the same step as the opening, so that no call slips by
+            self._leader = Leader(self.shard, self._arbiter, roster, fenced_at)
             self._tasks.append(self._background.spawn(self._leader.run()))
         if is_restart:
             await self.begin()
@@ -177,7 +181,6 @@ class Host:
                 self.obstacle = p.Failure.of(error).error()
                 await asyncio.sleep(_REOPEN_SECONDS)
             else:
-                self._open()
                 return roster
 
     async def _rejoin(self, shard: Shard) -> None:

@@ -146,7 +146,8 @@ class RayCall:
             value = await self._work(server.host)
         except rb.Error as error:
             value = error
-        server.process.after(self._latency(), self._finish, pickle.dumps(value, 5))
+        if server is self._shard.server:  # Ray takes no result from a process that it has replaced
+            server.process.after(self._latency(), self._finish, pickle.dumps(value, 5))
 
     def _finish(self, pickled):
         self._shard.calls.pop(self, None)

@@ -16,9 +16,9 @@ from raybuffer.service.wait import Signal, Wait
 logger = logging.getLogger("raybuffer")
 
 BEAT_SECONDS = 0.5  # within which changes that nobody waits for are shipped
-# A shard answers only for so long after it last heard that it has no successor. Ray takes longer
-# than this to give a node up.
-TRUST_SECONDS = 5
+# A shard answers only for so long after it last heard that it has no successor. A successor waits
+# as long before it acknowledges a change, so that no read of the old process can miss one.
+TRUST_SECONDS = 3
 # That writes wait for a current copy to get a process. Ray starts none on a node that it drains.
 _START_SECONDS = 15
 _CATCH_UP_SECONDS = 10  # that a new replica may take over one shipment
@@ -26,7 +26,9 @@ _MOST_PAUSE_SECONDS = 30  # between tries at making a replica
 
 
 class Leader:
-    def __init__(self, shard: Shard, arbiter: Arbiter, roster: Roster) -> None:
+    def __init__(self, shard: Shard, arbiter: Arbiter, roster: Roster, fenced_at: float) -> None:
+        """`fenced_at` is from when nothing could vouch for any earlier process of the shard."""
+        self._unrivalled_from = fenced_at + TRUST_SECONDS
         self._shard, self._durable, self._arbiter = shard, shard.durable, arbiter
         self._index = shard.ring.shard
         self._use(roster)
@@ -50,6 +52,8 @@ class Leader:
         if commits > self._wanted:
             self._wanted = commits
             self._is_wanted.notify()
+        if commits and (overlap := self._unrivalled_from - time.monotonic()) > 0:
+            await asyncio.sleep(overlap)
         while self._safe < commits or time.monotonic() > self._vouched_at + TRUST_SECONDS:
             await self._has_progress.wait(p.RENEW_SECONDS)
             self._shard.hear(call.client)  # whose renewals wait behind this call
@@ -83,7 +87,7 @@ class Leader:
         """Asks Ray, while no replica vouches for this process by taking its shipments."""
         while True:
             now = time.monotonic()
-            if now - self._vouched_at > 2 * BEAT_SECONDS:
+            if now - self._vouched_at > 1.5 * BEAT_SECONDS:
                 await self._check_own_node()
                 self._vouch(now)
             await asyncio.sleep(BEAT_SECONDS)

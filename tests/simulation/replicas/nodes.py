@@ -40,6 +40,7 @@ class ShardServer(Server):
     def _start(self, *arguments):
         super()._start(*arguments)
         answer, world = self.host.answer, self.process.world
+        self._opens_at = max(self._opens_at, world.now + 2)
 
         async def timed(call):
             began, reply = world.now, await answer(call)

@@ -95,7 +95,10 @@ class ReplicatedPipelineRun(Replicated, PipelineRun):
 
 
 def check_copies(shard):
-    durable = shard.server.host.shard.durable
+    host, world = shard.server.host, shard.cluster.world
+    durable = host.shard.durable
+    while host._leader._safe < durable.commits:  # a change that no one waits for
+        world.sleep(BEAT_SECONDS)
     assert durable.loss is None, durable.loss
     own, other = (bytes_of(shard.nodes[name].keeper.files) for name in shard.roster.nodes)
     own |= bytes_on_device(durable)

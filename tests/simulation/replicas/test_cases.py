@@ -78,7 +78,7 @@ def test_one_node_after_another_can_be_lost(storage, replacement):
         for _ in range(3):
             own.get(own.store())
             own.lose(own.shard.home, replacement=replacement)
-            assert VERDICT < own.seconds(own.store()) < VERDICT + 3
+            assert VERDICT < own.seconds(own.store()) < VERDICT + TRUST_SECONDS + 1
             own.check_whole()
 
 
@@ -121,6 +121,17 @@ def test_a_client_that_missed_the_verdict_leaves_the_old_process(how):
         own.world.sleep(55)
         assert not old.process.is_alive
         own.check_whole()
+
+
+def test_no_read_of_the_old_process_misses_what_the_new_one_has_acknowledged():
+    with service() as own:
+        reader = own.cluster.program("reader").client
+        own.get(own.store())
+        assert reader.call(reader.count).size == 4
+        own.lose(own.shard.home, "cut off from the head", verdict=0.1, return_=60)
+        own.world.sleep(0.2)
+        own.get(own.store())
+        assert reader.call(reader.count).size == 8
 
 
 def test_ids_that_never_reached_the_replica_name_no_other_rows():
