@@ -129,8 +129,8 @@ def test_no_read_of_the_old_process_misses_what_the_new_one_has_acknowledged():
         own.get(own.store())
         assert reader.call(reader.count).size == 4
         own.lose(own.shard.home, "cut off from the head", verdict=0.1, return_=60)
-        own.world.sleep(0.2)
-        own.get(own.store())
+        own.world.sleep(1)
+        own.get(own.cluster.program("newcomer").handle.store({"n": [4, 5, 6, 7]}))
         assert reader.call(reader.count).size == 8
 
 
