@@ -107,6 +107,7 @@ class Asking(NamedTuple):
     began: float = -math.inf
     ended: float = math.inf
     version: float = -math.inf  # that its handle had set
+    is_outage: bool = False  # whether it went on without a shard, and so without its own changes
 
 
 class Seen(NamedTuple):

@@ -14,6 +14,8 @@ import numpy as np
 from raybuffer.core.memory.storage import Source
 from raybuffer.core.rows.chunk import FIRST
 from raybuffer.service import protocol as p
+from raybuffer.service.client.client import _CHORES_SECONDS
+from raybuffer.service.client.connection import Connection
 from raybuffer.service.replication.leader import TRUST_SECONDS
 from raybuffer.service.shard.changes import Changes
 from raybuffer.service.shard.durable import Durable
@@ -72,7 +74,8 @@ class Ledger:
         self.serials = {}  # by every id that was ever given, even by an undone change
         self.doubts = defaultdict(list)  # by shard: the times when readers could see undone changes
         self._start_over()
-        apply, recover = Changes.apply, Durable._recover
+        self._down_at = {}  # when each client last found a shard down
+        apply, recover, look_after = Changes.apply, Durable._recover, Connection.look_after
 
         def applying(changes, change, client):
             result = apply(changes, change, client)
@@ -83,8 +86,17 @@ class Ledger:
             recover(durable, entries)
             self._go_on_from(durable)
 
+        def looking_after(connection):
+            look_after(connection)
+            if connection.is_down:
+                self._down_at[connection._client] = world.now
+
+        world.enter_context(mock.patch.object(Connection, "look_after", looking_after))
         world.enter_context(mock.patch.object(Changes, "apply", applying))
         world.enter_context(mock.patch.object(Durable, "_recover", recovering))
+
+    def went_on_without_a_shard(self, client, since):
+        return self._down_at.get(client.id, -math.inf) + _CHORES_SECONDS >= since
 
     def _start_over(self):
         self.landings, self.revisions = [], []

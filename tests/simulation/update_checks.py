@@ -72,6 +72,8 @@ class UpdateAudit:
 
     def _start(self, asking, serial):
         """A read comes after its handle's earlier updates, even those not yet acknowledged."""
+        if asking.is_outage:
+            return asking.began
         applied = dict(self._values[serial])
         earlier = [x for x in self._sent[asking.program, serial] if x.returned_at <= asking.began]
         earlier = [x for x in earlier if x.stamps[serial] not in self._missed]

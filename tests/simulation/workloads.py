@@ -273,7 +273,8 @@ class Reading(Workload):
             self.history.forfeited += (prefetch + 1) * n
 
     def _note(self, samples, began):
-        asking = Asking(self.program, began, self.world.now, self.version)
+        is_outage = self.ledger.went_on_without_a_shard(self.program.client, since=began)
+        asking = Asking(self.program, began, self.world.now, self.version, is_outage)
         self.history.seen += [(each, asking) for each in samples]
 
     def _use(self, batch, n, began):

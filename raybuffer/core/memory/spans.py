@@ -5,14 +5,14 @@
 
 import numpy as np
 
-from raybuffer.core.native import kernel
-from raybuffer.core.rows.copying import copy_blobs
+from raybuffer.core.native import address, kernel, memcpy, prefetch
 
 Array = np.ndarray
 
 # Records are a region of their own only on a device. On the host they are in the table.
 REGIONS = "table", "arena", "records"
 TABLE, ARENA, RECORDS = range(len(REGIONS))
+_AHEAD = 16  # spans, so that the cache misses of small ones overlap
 
 
 @kernel
@@ -22,7 +22,7 @@ def spans_of_slots(arrays: Array, slots: Array) -> Array:
     for region, start, width in arrays:
         for slot in slots:
             count = _add(spans, count, region, start + slot * width, width)
-    return spans[:count].copy()
+    return spans[:count]
 
 
 @kernel
@@ -44,14 +44,44 @@ def _add(spans: Array, count: int, region: int, offset: int, size: int) -> int:
     return count + (size > 0)
 
 
+@kernel
+def spans_within(spans: Array, region: int, nbytes: int) -> tuple[Array, Array, int]:
+    """The offsets and sizes of what lies in a region's first bytes, and the furthest end."""
+    offsets, sizes = np.empty(len(spans), np.int64), np.empty(len(spans), np.int64)
+    count = end = 0
+    for span in range(len(spans)):
+        start, stop = spans[span, 1], min(spans[span, 1] + spans[span, 2], nbytes)
+        if spans[span, 0] == region and 0 <= start < stop:
+            offsets[count], sizes[count] = start, stop - start
+            count, end = count + 1, max(end, stop)
+    return offsets[:count], sizes[:count], end
+
+
+@kernel
+def fit(offsets: Array, sizes: Array, nbytes: int, data_bytes: int) -> bool:
+    """Whether the spans lie within so many bytes, and have as many as their data."""
+    for span in range(len(sizes)):
+        if not (0 <= sizes[span] <= data_bytes and 0 <= offsets[span] <= nbytes - sizes[span]):
+            return False
+        data_bytes -= sizes[span]
+    return data_bytes == 0
+
+
+@kernel
 def gathered(memory: Array, offsets: Array, sizes: Array) -> Array:
     """A copy of those bytes, end to end."""
-    ends = sizes.cumsum()
-    data = np.empty(ends[-1] if len(ends) else 0, np.uint8)
-    copy_blobs(memory, offsets, sizes, data, ends - sizes)
+    data, at = np.empty(sizes.sum(), np.uint8), 0
+    for span in range(len(sizes)):
+        memcpy(address(data) + at, address(memory) + offsets[span], sizes[span])
+        at += sizes[span]
     return data
 
 
+@kernel
 def scatter(data: Array, offsets: Array, sizes: Array, memory: Array) -> None:
-    """Undoes `gathered`. The spans must lie within the memory."""
-    copy_blobs(data, sizes.cumsum() - sizes, sizes, memory, offsets)
+    """Undoes `gathered`."""
+    at = 0
+    for span in range(len(sizes)):
+        prefetch(address(memory) + offsets[min(span + _AHEAD, len(sizes) - 1)])
+        memcpy(address(memory) + offsets[span], address(data) + at, sizes[span])
+        at += sizes[span]

@@ -156,7 +156,7 @@ class Storage(Source):
             if (arrays := self._touched.get(names)) is None:
                 named = [self._by_slot[name] for name in names or self._by_slot]
                 arrays = self._touched[names] = np.array(named, np.int64)
-            self.trail(spans_of_slots(arrays, slots.astype(np.int64)))
+            self.trail(spans_of_slots(arrays, slots.astype(np.int32, copy=False)))
 
     def touch_blobs(self, offsets: np.ndarray, sizes: np.ndarray) -> None:
         if self.trail is not None:

@@ -156,7 +156,7 @@ class Leader:
             await self._enter(self._arbiter.node)
         self._release(math.inf)
         self.last_failure = why
-        what = "has lost its replica" if was_current else "could not make a replica"
+        what = "has lost its other copy" if was_current else "could not make a replica"
         logger.warning("Shard %d %s on node %s: %s.", self._index, what, node, why)
         await self._check_own_node()  # or that might be a successor's replica
         await self._arbiter.end_replica(node)

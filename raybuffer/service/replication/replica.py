@@ -7,7 +7,7 @@ import numpy as np
 
 from raybuffer.core.errors import Error, PlacementError
 from raybuffer.core.memory.regions import Region
-from raybuffer.core.memory.spans import scatter
+from raybuffer.core.memory.spans import fit, scatter
 from raybuffer.core.spec import Disk, device_of
 from raybuffer.service import protocol as p
 from raybuffer.service.shard import kept_files
@@ -22,7 +22,8 @@ class Replica:
         self._latest = epoch, 0  # the number of the last request, and its result
         self._result: p.Result = None
         nothing, nowhere = np.empty(0, np.uint8), np.empty(0, np.int64)
-        scatter(nothing, nowhere, nowhere, nothing)  # loads its kernel before any write must wait
+        fit(nowhere, nowhere, 0, 0)  # loads the kernels before any write must wait for them
+        scatter(nothing, nowhere, nowhere, nothing)
         self._has_joined = False
         self._files: Files = {}
         self._regions: dict[str, Region] = {}
@@ -137,10 +138,8 @@ def is_sound(patch: p.Patch) -> bool:
     """The kernel that writes it checks no bounds."""
     offsets, sizes, data = patch.offsets, patch.sizes, patch.data
     forms = offsets.dtype, sizes.dtype, data.dtype, offsets.ndim, data.ndim, offsets.shape
-    if forms != (np.int64, np.int64, np.uint8, 1, 1, sizes.shape):
-        return False
-    fits = (sizes >= 0) & (sizes <= len(data)) & (offsets >= 0) & (offsets <= patch.nbytes - sizes)
-    return fits.all() and sizes.sum() == len(data)
+    is_formed = forms == (np.int64, np.int64, np.uint8, 1, 1, sizes.shape)
+    return is_formed and fit(offsets, sizes, patch.nbytes, len(data))
 
 
 def write_at(file: Any, offset: int, data: np.ndarray) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from raybuffer.core.memory.spans import REGIONS, TABLE
+from raybuffer.core.memory.spans import REGIONS, TABLE, spans_within
 from raybuffer.core.memory.storage import HEADER_BYTES, Storage
 from raybuffer.service import protocol as p
 from raybuffer.service.shard.durable import Durable
@@ -71,10 +71,9 @@ class Shipments:
 
     def _patch(self, storage: Storage, spans: np.ndarray, region: int, nbytes: int) -> p.Patch:
         """A file's last page may pass the region's end, as may the trail of an earlier ring."""
-        _, offsets, sizes = spans[(spans[:, 0] == region) & (spans[:, 1] < nbytes)].T.copy()
-        np.minimum(sizes, nbytes - offsets, out=sizes)
+        offsets, sizes, end = spans_within(spans, region, nbytes)
         data = storage.bytes_at(region, offsets, sizes)
-        least = nbytes if region == TABLE else int((offsets + sizes).max(initial=0))
+        least = nbytes if region == TABLE else end
         return p.Patch(self._name(region), least, offsets, sizes, data)
 
     def _storage(self) -> Storage | None:

@@ -24,8 +24,8 @@ class Trail:
         self.is_on = True  # or there is no replica to keep it for
 
     def add(self, spans: np.ndarray) -> None:
-        data, turn = spans.tobytes() if self.is_on else b"", self._turn
-        while data:
+        data, turn = spans.view(np.uint8).ravel().data, self._turn
+        while data and self.is_on:
             written = os.pwrite(self._files[turn], data, self._ends[turn])
             data, self._ends[turn] = data[written:], self._ends[turn] + written
 

@@ -5,10 +5,11 @@ on the other node, and shares the machine's cores. Two cases have no second side
 
 - `memory` weighs a full buffer's shard and its replica: the files of their rows, and all the rest,
   which is the process's own memory and its journal and other small files.
-- `catch-up` ends the replica of a full buffer, and the keeper that would hand its copy on. Until
-  there is a new one, one thread adds and flushes single steps, another has the shard draw single
-  rewards, and a third watches the shard's resident memory. Those reads are small, or pages of Ray's
-  object store would count as growth. Last, it ends the process alone, and times the next write.
+- `catch-up` ends the replica of a full buffer, and the keeper that would hand its copy on. From
+  when the shard has given that copy up until it has a new one, one thread adds and flushes single
+  steps, another has the shard draw single rewards, and a third watches the shard's resident memory.
+  Those reads are small, or pages of Ray's object store would count as growth. Last, it ends the
+  process alone, and times the next write.
 """
 
 import copy
@@ -166,8 +167,10 @@ def _catch_up(job, name, workload, services):
         with _peaks(probes) as before:
             time.sleep(5 * job.seconds)
         resident = shard.memory_info().rss
+        _end_copy(*pids)
+        _await_copies(replay, 1)
         with _peaks(probes) as during:
-            seconds = _seconds(partial(_replace, replay, *pids))
+            seconds = _seconds(partial(_await_copies, replay, 2))
         os.kill(_replica_pids(replay)[0], signal.SIGKILL)
         job.record(f"{name}/write-after-process-alone", probes["write"]() * 1000, "ms")
     job.record(f"{name}/copied", ray.get(replay.stats()).bytes / MEGABYTE, "MB")
@@ -178,17 +181,18 @@ def _catch_up(job, name, workload, services):
         job.record(f"{name}/longest-{what}-before", before[what] * 1000, "ms")
 
 
-def _replace(replay, replica, keeper):
-    """Ends both processes, and returns once the shard has noticed and has another copy."""
+def _end_copy(replica, keeper):
     os.kill(replica, signal.SIGSTOP)  # or it might start another keeper
     for pid in (keeper, replica):
         os.kill(pid, signal.SIGKILL)
+
+
+def _await_copies(replay, count):
     deadline = time.monotonic() + PATIENCE
-    for count in (1, 2):
-        while _shard(replay).replicas != count:
-            if time.monotonic() > deadline:
-                raise RuntimeError(f"The shard did not come to {count} copies in {PATIENCE} s.")
-            time.sleep(0.02)
+    while _shard(replay).replicas != count:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"The shard did not come to {count} copies in {PATIENCE} s.")
+        time.sleep(0.02)
 
 
 @contextmanager
