@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raybuffer.core.errors import Error
 from raybuffer.core.read.requests import Delivery, Fetch, fetched_view
 from raybuffer.core.read.scanning import Scanned
 from raybuffer.core.ring.ids import shards_of
@@ -58,7 +57,7 @@ class Leading:
         newest: int | None,
         version: int | None,
     ) -> Any:
-        """Under a ratio, the handle has already paid."""
+        """Under a ratio, the handle has already paid, and takes its credit back if this fails."""
         spec, sender = self._spec, Sender(self._client, self._news, self._spec)
         is_paid = spec.limit.samples_per_insert is not None
         planner = Planner(self._client, sender, self._news)
@@ -66,10 +65,6 @@ class Leading:
         read = Read(spec, view or spec.view, n, 1, *terms, is_paid=is_paid)
         try:
             block = await planner.insist(planner.attempt, read, Wait(timeout))
-        except Error:
-            if is_paid:
-                planner.refund(n, None)
-            raise
         finally:
             sender.flush()
         return results.batch(read.view, block.packed() or [], delivery)

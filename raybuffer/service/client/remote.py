@@ -314,14 +314,13 @@ class Remote(Verbs):
         planner, is_queue = self._planner, read.spec.sampler.takes_rows
         errand = Errand(self._client.background, partial(planner.reserve_in_line, read, wait))
 
-        def undo(error: Any, _: Any) -> None:
-            # A lead refunds the credit of a sample that it fails itself.
-            if (block := errand.outcome()) and (is_queue or not isinstance(error, Error)):
+        def undo(_: Any) -> None:
+            if block := errand.outcome():
                 planner.undo(read, block)
 
-        def give_up(error: Any) -> None:
+        def give_up(_: Any) -> None:
             errand.task().cancel()
-            errand.task().add_done_callback(partial(undo, error))
+            errand.task().add_done_callback(undo)
 
         async def deal() -> p.Dealt | None:
             block = await errand.task()

@@ -52,11 +52,13 @@ class Leader:
         if commits > self._wanted:
             self._wanted = commits
             self._is_wanted.notify()
-        if commits and (overlap := self._unrivalled_from - time.monotonic()) > 0:
+        began = time.monotonic()
+        if commits and (overlap := self._unrivalled_from - began) > 0:
             await asyncio.sleep(overlap)
         while self._safe < commits or time.monotonic() > self._vouched_at + TRUST_SECONDS:
             await self._has_progress.wait(p.RENEW_SECONDS)
-            self._shard.hear(call.client)  # whose renewals wait behind this call
+            if time.monotonic() - began >= p.RENEW_SECONDS:
+                self._shard.excuse_silence()
 
     async def close(self) -> None:
         if (node := self._shard.replica_node) is not None:

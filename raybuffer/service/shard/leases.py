@@ -32,10 +32,14 @@ class Leases:
         for loan in loans:
             self.lend(client, *loan)
 
+    def start_afresh(self, now: float) -> None:
+        """No silence before now counts against a client."""
+        self._heard, self._awake_since = {}, now
+
     def lapsed(self, ring: Ring, alive: Iterable[int], now: float) -> Lapse | None:
         """`alive` are the clients that are connected, or were heard since the last check."""
         if now - self._checked > LEASE_SECONDS / 2:  # it was this shard that stood still
-            self._heard, self._awake_since = {}, now
+            self.start_afresh(now)
         self._checked = now
         streams = ring.streams.positions() if needs_cuts(ring.spec) else {}
         self._heard = {key: self._heard.get(key, now) for key in (*streams, *self._loans)}

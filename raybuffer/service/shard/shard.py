@@ -74,10 +74,11 @@ class Shard:
             results, ring.census(), *sizes, loss[0] if loss else 0, None, self.lacks_replica
         )
 
-    def hear(self, client: int) -> None:
-        """Counts a client as alive, though it cannot call."""
-        self._heard.add(client)
-        self.durable.receipts.account(client, 0)
+    def excuse_silence(self) -> None:
+        """For when replies are held back, and their clients so can send nothing more."""
+        self.changes.leases.start_afresh(now := time.monotonic())
+        for account in self.durable.receipts.accounts.values():
+            account.heard = now
 
     def apply(self, change: p.Change, ticket: Ticket | None = None) -> p.Result:
         """Every change comes this way, and is committed with its receipt before it is answered."""
