@@ -18,7 +18,7 @@ from tests.cluster.nodes import live_groups
 from tests.faults.kills import is_gone
 from tests.replicas.traffic import SLOT, until
 
-# Ray gives up a silent node after about 7 s: later than a cut-off shard's lease of 5 s ends.
+# Ray gives up a silent node after about 7 s: later than a cut-off shard's 3 s of trust end.
 QUICK_VERDICT = {
     "RAY_health_check_initial_delay_ms": "0",
     "RAY_health_check_period_ms": "500",

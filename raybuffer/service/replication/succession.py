@@ -14,7 +14,7 @@ from raybuffer.service.replication.line import Gone, Line
 from raybuffer.service.replication.replica import is_whole, write_at
 from raybuffer.service.replication.roster import Arbiter, Roster, enter
 from raybuffer.service.shard import kept_files
-from raybuffer.service.shard.kept_files import SEAL, Files, new_file
+from raybuffer.service.shard.kept_files import SEAL, TRAILS, Files, new_file
 
 logger = logging.getLogger("raybuffer")
 
@@ -39,6 +39,9 @@ class Succession:
             self._discard_own()
         if not is_whole(self._files, self._storage):
             others = await self._fetch_from_any(others)
+        for name in set(TRAILS) - self._files.keys():  # kept from now, since a recovery adds to it
+            self._files[name] = new_file(name, self._storage)
+        self._keeper.hold(self._files)
         await self._enter(self._node, *others)
         return self._roster, self._files
 
@@ -85,7 +88,6 @@ class Succession:
                 write_at(files[name], piece.offsets.item(0), piece.data)
                 start = piece.nbytes
         kept_files.seal(files, True)
-        self._keeper.hold(files)
         self._files = files
         return True
 

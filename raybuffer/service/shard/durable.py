@@ -126,9 +126,11 @@ class Durable:
     @property
     def crash_obstacle(self) -> str | None:
         """Why the rows would not survive this process, and the remedy."""
-        if device_of(self.recipe.spec.storage):
-            return 'they are on a GPU. Use storage="cpu" and read with device="cuda"'
-        return self.keeper.obstacle
+        if not device_of(self.recipe.spec.storage):
+            return self.keeper.obstacle
+        if self.recipe.has_replicas:
+            return "they are on a GPU, and have no replica just now. Give it a second node"
+        return 'they are on a GPU. Use replicas=2, or use storage="cpu" and read with device="cuda"'
 
     def replace_dead_keeper(self) -> None:
         if self.keeper.is_missing():
