@@ -71,6 +71,7 @@ class Ledger:
         self._world, self._programs, self._outage_at = world, programs, -math.inf
         self._events, self._undone = [], set()
         self._rightful = {}  # each shard's latest `Durable`
+        self._born = defaultdict(float)  # and when its process began
         self.serials = {}  # by every id that was ever given, even by an undone change
         self.doubts = defaultdict(list)  # by shard: the times when readers could see undone changes
         self._start_over()
@@ -84,7 +85,10 @@ class Ledger:
 
         def recovering(durable, entries):
             recover(durable, entries)
-            self._go_on_from(durable)
+            # A process that was frozen as it started may recover after its own successor.
+            if world.running.born >= self._born[shard := durable.ring.shard]:
+                self._born[shard] = world.running.born
+                self._go_on_from(durable)
 
         def looking_after(connection):
             look_after(connection)

@@ -33,7 +33,7 @@ class _Over(BaseException):
 class Process:
     def __init__(self, world, name):
         self.world, self.name = world, name
-        self.is_alive = True
+        self.is_alive, self.born = True, world.now
         self.paused_until = self.paused_seconds = 0.0
         self.clock_skew = 0.0  # since each machine counts from its own start
         self.log = []  # what raybuffer logged here
