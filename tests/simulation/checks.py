@@ -49,6 +49,11 @@ class Audit:
             self._check_ratio(readers, writers)
         self._check_held(model)
 
+    @property
+    def _absence(self):
+        """Finding a shard that has moved takes two more trips, and a slow one takes up to 2 s."""
+        return ABSENCE - 4 * (self.cluster.replicas > 1 and self.cluster.network.was_slow)
+
     def _check_writes(self):
         writes = {step.write: each.program for each in self.history.streams for step in each.steps}
         check_writes(writes, self.ledger.landings, self.killed)
@@ -65,7 +70,7 @@ class Audit:
                     continue
                 assert when < stream.closed_at, f"A close left row {serial} open."
                 if when < self.killed.get(program, self.ended_at):
-                    is_excused = program.absent_seconds > ABSENCE
+                    is_excused = program.absent_seconds > self._absence
                     assert is_excused, f"A living writer was cut after row {serial}."
                 if following and following.write.outcome == DONE and not step.is_last:
                     is_told = any("took it for dead" in line for line in program.process.log)

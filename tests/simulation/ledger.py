@@ -71,7 +71,7 @@ class Ledger:
         self._world, self._programs, self._outage_at = world, programs, -math.inf
         self._events, self._undone = [], set()
         self._rightful = {}  # each shard's latest `Durable`
-        self._born = defaultdict(float)  # and when its process began
+        self._processes = {}  # and its process
         self.serials = {}  # by every id that was ever given, even by an undone change
         self.doubts = defaultdict(list)  # by shard: the times when readers could see undone changes
         self._start_over()
@@ -85,10 +85,7 @@ class Ledger:
 
         def recovering(durable, entries):
             recover(durable, entries)
-            # A process that was frozen as it started may recover after its own successor.
-            if world.running.born >= self._born[shard := durable.ring.shard]:
-                self._born[shard] = world.running.born
-                self._go_on_from(durable)
+            self._hear_of_recovery(durable)
 
         def looking_after(connection):
             look_after(connection)
@@ -117,7 +114,7 @@ class Ledger:
         ring, now, number = durable.ring, self._world.now, len(self._events)
         living = [each.client for each in self._programs if each.process.is_alive]
         if any(connection.is_down for each in living for connection in each.connections):
-            self._outage_at = now
+            self._outage_at = max(self._outage_at, now)
         counts = Counts(ring.state.made, ring.state.drawn, now < self._outage_at + 2)
         has_marks = ring.layout is not None and ("mark",) in ring.layout.by_key
         facts = change, client, result, has_marks, counts, now
@@ -127,10 +124,27 @@ class Ledger:
             for id_, serial in enumerate(_column(change.chunk(), "serial"), result.first_id):
                 assert self.serials.setdefault(id_, serial) == serial, f"Id {id_} names two rows."
         if self._rightful.get(ring.shard, durable) is durable:
+            self._processes[ring.shard] = self._world.running
             self._note(event)
         else:
             self._undone.add(number)
-            self.doubts[ring.shard].append((now, now + _STALE_SECONDS))
+            self._doubt(ring.shard, since=now)
+
+    def _doubt(self, shard, since):
+        self._outage_at = self._world.now + _STALE_SECONDS
+        self.doubts[shard].append((since, self._outage_at))
+
+    def _hear_of_recovery(self, durable):
+        """A process that was frozen as it started may recover after its own successor."""
+        shard, process = durable.ring.shard, self._world.running
+        earlier = self._processes.get(shard, process)
+        if process.born >= earlier.born:
+            if (
+                earlier is not process and earlier.is_alive
+            ):  # and lacks what is not yet acknowledged
+                self._doubt(shard, since=self._world.now)
+            self._processes[shard] = process
+            self._go_on_from(durable)
 
     def _go_on_from(self, durable):
         shard, kept, number = durable.ring.shard, set(), _last_event(durable.ring)
@@ -141,13 +155,14 @@ class Ledger:
         own = {number for number, event in enumerate(self._events) if event.shard == shard}
         if changed := (own - kept) ^ (own & self._undone):
             self._undone ^= changed
-            self._outage_at = self._world.now + _STALE_SECONDS
-            self.doubts[shard].append((self._events[min(changed)].when, self._outage_at))
+            self._doubt(shard, since=self._events[min(changed)].when)
             self._start_over()
             for number, event in enumerate(self._events):
+                if number > min(changed):
+                    doubtful = event.counts._replace(is_outage=True)
+                    self._events[number] = event._replace(counts=doubtful)
                 if number not in self._undone:
-                    is_doubtful = event.counts.is_outage or number > min(changed)
-                    self._note(event._replace(counts=event.counts._replace(is_outage=is_doubtful)))
+                    self._note(self._events[number])
 
     def _note(self, event):
         _, shard, change, client, result, has_marks, counts, now = event

@@ -23,12 +23,14 @@ class Weather:
 class Network:
     def __init__(self, world):
         self.world, self.weather = world, Weather()
+        self.was_slow = False  # whether any message was delayed
         self.messages, self.bytes = Counter(), Counter()  # both ways, by the process that called
 
     def latency(self, seconds=1e-4):
         """No two messages keep their order."""
         rng = self.world.rng
         if self.befalls(self.weather.delay):
+            self.was_slow = True
             return 2 * rng.random() ** 4
         return seconds * rng.uniform(0.5, 2)
 

@@ -41,7 +41,7 @@ class Leader:
 
     async def run(self) -> None:
         try:
-            await asyncio.gather(self._keep_a_replica(), self._keep_trust())
+            await asyncio.gather(self._keep_a_replica(), self._keep_trust(), self._welcome())
         except Exception:  # or every reply would be held for ever
             logger.exception("Shard %d restarts, since its replication failed.", self._index)
             self._arbiter.resign()
@@ -93,6 +93,11 @@ class Leader:
                 await self._check_own_node()
                 self._vouch(now)
             await asyncio.sleep(BEAT_SECONDS)
+
+    async def _welcome(self) -> None:
+        """Clients first have to find that their old connection leads nowhere."""
+        await asyncio.sleep(max(self._unrivalled_from - time.monotonic(), 0))
+        self._shard.excuse_silence()
 
     async def _check_own_node(self) -> None:
         asking, wait = asyncio.ensure_future(self._arbiter.is_alive(self._arbiter.node)), Wait(None)

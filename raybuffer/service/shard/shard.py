@@ -75,7 +75,7 @@ class Shard:
         )
 
     def excuse_silence(self) -> None:
-        """For when replies are held back, and their clients so can send nothing more."""
+        """For when clients cannot be heard, as while the replies to them are held back."""
         self.changes.leases.start_afresh(now := time.monotonic())
         for account in self.durable.receipts.accounts.values():
             account.heard = now
