@@ -168,7 +168,8 @@ def test_a_reference_past_the_end_of_its_bytes_stores_nothing(pooled):
 
 
 def test_a_write_over_a_doors_limit_is_refused_rather_than_repeated(replay):
-    replay._client.connections[0]._carrier._most_bytes = 1000
+    carrier = replay._client.connections[0]._carrier
+    carrier.door = carrier.door._replace(most_bytes=1000)
     with pytest.raises(rb.SchemaError, match="over the limit of 1000 B"):
         get(replay.store(rows(range(50))))
     assert len(replay) == 10
