@@ -116,7 +116,7 @@ class Replica:
     def _write_journal(self, index: int, offset: int, entries: np.ndarray) -> None:
         for name in JOURNALS if offset == 0 else ():
             self._files[name].truncate(0)
-        write_at(self._files[JOURNALS[index]], offset, entries)
+        kept_files.write_at(self._files[JOURNALS[index]], offset, entries)
 
     def _keep_regions(self, names: set[str]) -> None:
         self._drop(set(filter(is_region, self._files)) - names)
@@ -140,12 +140,6 @@ def is_sound(patch: p.Patch) -> bool:
     forms = offsets.dtype, sizes.dtype, data.dtype, offsets.ndim, data.ndim, offsets.shape
     is_formed = forms == (np.int64, np.int64, np.uint8, 1, 1, sizes.shape)
     return is_formed and fit(offsets, sizes, patch.nbytes, len(data))
-
-
-def write_at(file: Any, offset: int, data: np.ndarray) -> None:
-    while len(data):
-        written = os.pwrite(file.fileno(), data.data, offset)
-        data, offset = data[written:], offset + written
 
 
 def _next_piece(name: str, file: Any, start: int) -> p.Patch | None:

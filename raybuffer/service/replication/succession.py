@@ -11,7 +11,7 @@ from typing import Any
 
 from raybuffer.service import protocol as p
 from raybuffer.service.replication.line import Gone, Line
-from raybuffer.service.replication.replica import is_whole, write_at
+from raybuffer.service.replication.replica import is_whole
 from raybuffer.service.replication.roster import Arbiter, Roster, enter
 from raybuffer.service.shard import kept_files
 from raybuffer.service.shard.kept_files import SEAL, TRAILS, Files, new_file
@@ -85,7 +85,7 @@ class Succession:
             files[name].truncate(size)
             start = 0
             while piece := await line.ask(epoch, p.Recover(name, start)):
-                write_at(files[name], piece.offsets.item(0), piece.data)
+                kept_files.write_at(files[name], piece.offsets.item(0), piece.data)
                 start = piece.nbytes
         kept_files.seal(files, True)
         self._files = files

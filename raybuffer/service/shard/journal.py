@@ -1,8 +1,9 @@
 """A log in kept memory. Appending an entry to it is the one step that commits a change."""
 
 import marshal
-import os
 from typing import Any
+
+from raybuffer.service.shard.kept_files import write_at
 
 _SIZE_BYTES = 8
 _LEAST_BYTES = 1 << 20
@@ -47,10 +48,8 @@ class Journal:
 
     def append(self, entry: Any) -> None:
         body = marshal.dumps(entry)
-        data = memoryview(len(body).to_bytes(_SIZE_BYTES, "little") + body)
-        while data:
-            written = os.pwrite(self._files[self._turn % 2].fileno(), data, self._end)
-            data, self._end = data[written:], self._end + written
+        data = len(body).to_bytes(_SIZE_BYTES, "little") + body
+        self._end = write_at(self._files[self._turn % 2], self._end, data)
 
 
 def _entries(file: Any) -> list[Any]:

@@ -43,6 +43,15 @@ def size_of(file: Any) -> int:
     return os.fstat(file.fileno()).st_size
 
 
+def write_at(file: Any, offset: int, data: Any) -> int:
+    """Writes all of some flat bytes. Gives the offset after them."""
+    left = memoryview(data)
+    while left:
+        written = os.pwrite(file.fileno(), left, offset)
+        left, offset = left[written:], offset + written
+    return offset
+
+
 def seal(files: Files, is_whole: bool) -> None:
     os.pwrite(files[SEAL].fileno(), bytes([is_whole]), 0)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from raybuffer.service.shard.kept_files import size_of
+from raybuffer.service.shard.kept_files import size_of, write_at
 
 _SPAN_BYTES = 24
 
@@ -19,15 +19,14 @@ class Trail:
     """New spans go to one of its two files, while those of the other are on their way."""
 
     def __init__(self, files: tuple[Any, Any]) -> None:
-        self._files, self._turn = [file.fileno() for file in files], 0
+        self._files, self._turn = files, 0
         self._ends = list(map(_end_of, files))
         self.is_on = True  # or there is no replica to keep it for
 
     def add(self, spans: np.ndarray) -> None:
-        data, turn = spans.view(np.uint8).ravel().data, self._turn
-        while data and self.is_on:
-            written = os.pwrite(self._files[turn], data, self._ends[turn])
-            data, self._ends[turn] = data[written:], self._ends[turn] + written
+        if self.is_on:
+            data, turn = spans.view(np.uint8).ravel(), self._turn
+            self._ends[turn] = write_at(self._files[turn], self._ends[turn], data)
 
     def take(self) -> np.ndarray:
         """All the spans so far. They stay in kept memory until `forget_taken`."""
@@ -43,13 +42,13 @@ class Trail:
 
     def _empty(self, turn: int) -> None:
         if self._ends[turn]:
-            os.ftruncate(self._files[turn], 0)
+            self._files[turn].truncate(0)
             self._ends[turn] = 0
 
 
 def left_in(files: Iterable[Any]) -> np.ndarray:
     """The spans of a trail whose shard has gone."""
-    return _read((file.fileno(), _end_of(file)) for file in files)
+    return _read((file, _end_of(file)) for file in files)
 
 
 def _end_of(file: Any) -> int:
@@ -57,6 +56,6 @@ def _end_of(file: Any) -> int:
     return size_of(file) // _SPAN_BYTES * _SPAN_BYTES
 
 
-def _read(files: Iterable[tuple[int, int]]) -> np.ndarray:
-    data = b"".join(os.pread(descriptor, end, 0) for descriptor, end in files if end)
+def _read(files: Iterable[tuple[Any, int]]) -> np.ndarray:
+    data = b"".join(os.pread(file.fileno(), end, 0) for file, end in files if end)
     return np.frombuffer(data, np.int64).reshape(-1, 3)
