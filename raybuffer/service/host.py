@@ -119,8 +119,6 @@ class Host:
             shard.changed.notify()
             shard.durable.erase()
         self.keeper.dismiss()
-        if self._leader is not None:
-            await self._leader.close()
         await asyncio.sleep(0.05)  # for the replies to leave
 
     def export(self, figures: dict[str, float], consumers: dict[str, ConsumerStats]) -> None:

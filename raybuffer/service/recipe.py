@@ -81,6 +81,14 @@ def find_actor(name: str) -> Any:
     return ray.get_actor(name, namespace=NAMESPACE)
 
 
+def bearer_of(name: str) -> str | None:
+    """The id of the actor that has this name now."""
+    try:
+        return find_actor(name)._actor_id.hex()
+    except ValueError:
+        return None
+
+
 def is_up(actor: Any) -> bool:
     """False once Ray has told us that the actor is restarting or dead. Makes no call."""
     if is_through_client(actor):  # which is told nothing

@@ -72,7 +72,7 @@ class RayArbiter:
 
     def _bundles(self) -> dict[str, int]:
         """One of the group's on each living node."""
-        homes = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
+        homes = nodes.homes_of(self._group)
         living = {each["NodeID"] for each in nodes.nodes()}
         return {node: bundle for bundle, node in sorted(homes.items()) if node in living}
 

@@ -5,10 +5,16 @@ from typing import Any
 import ray
 from ray._private.worker import global_worker
 from ray.experimental import internal_kv
+from ray.util.placement_group import PlacementGroup
 
 
 def nodes() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]
+
+
+def homes_of(group: PlacementGroup) -> dict[int, str]:
+    """Each bundle's node."""
+    return ray.util.placement_group_table(group)["bundles_to_node_id"]
 
 
 def was_started_here() -> bool:

@@ -102,7 +102,7 @@ class _Reservation:
             fit = [node for node in nodes_with(self._gpus) if node["NodeID"] not in taken]
             group = self._add_group(replicas, "STRICT_SPREAD", fit, first=index * replicas)
             if self._placement.strategy == "STRICT_SPREAD":
-                taken.update(_homes(group).values())
+                taken.update(cluster.homes_of(group).values())
             yield Seat(group, _ANY_BUNDLE)
         if any(group.bundle_specs[0].keys() - self._bundle.keys() for group in self.groups):
             logger.warning(
@@ -207,14 +207,9 @@ def _too_few_nodes(spec: Spec, placement: Placement, suitable: int) -> str:
     )
 
 
-def _homes(group: PlacementGroup) -> dict[int, str]:
-    """Each bundle's node."""
-    return ray.util.placement_group_table(group)["bundles_to_node_id"]
-
-
 def _seats_in_callers_group(spec: Spec, placement: Placement) -> list[Seat]:
     """A shard keeps its bundle. Its replica finds one on another node, and reserves nothing."""
-    homes = _homes(placement.group)
+    homes = cluster.homes_of(placement.group)
     if (spanned := len(set(homes.values()))) < placement.replicas:
         raise PlacementError(
             f"replicas={placement.replicas} needs {placement.replicas} nodes, but the bundles of "

@@ -142,17 +142,10 @@ class RayLink:
                 ref.future()
 
     def ready(self, refs: list[Any], seconds: float = 0) -> list[Any]:
-        with contextlib.nullcontext() if seconds else _USING_RAY:  # only a caller's thread waits
-            if not ray.is_initialized():
-                return refs
-            return ray.wait(refs, num_returns=len(refs), timeout=seconds, fetch_local=False)[0]
+        return _finished(refs, seconds, is_fetched=False)
 
     def safe(self, refs: list[Any]) -> list[Any]:
-        with _USING_RAY:
-            if not ray.is_initialized():
-                return refs
-            is_fetched = self._recipe.has_replicas
-            return ray.wait(refs, num_returns=len(refs), timeout=0, fetch_local=is_fetched)[0]
+        return _finished(refs, 0, is_fetched=self._recipe.has_replicas)
 
     async def call(self, shard: int, method: str, *arguments: Any) -> Any:
         """Ray repeats it after a crash, so it fails only if the shard has gone for good."""
@@ -239,3 +232,10 @@ class RayCalls:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _forks.update(is_from_ray=ray.is_initialized()))
+
+
+def _finished(refs: list[Any], seconds: float, is_fetched: bool) -> list[Any]:
+    with contextlib.nullcontext() if seconds else _USING_RAY:  # only a caller's thread waits
+        if not ray.is_initialized():
+            return refs
+        return ray.wait(refs, num_returns=len(refs), timeout=seconds, fetch_local=is_fetched)[0]

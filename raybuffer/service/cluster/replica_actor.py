@@ -1,12 +1,13 @@
 """The Ray actor that hosts a replica. Its shard starts it, and starts another if it dies."""
 
 import asyncio
+import contextlib
 import os
 
 import ray
 
 from raybuffer.service.cluster.reachable import Reachable
-from raybuffer.service.recipe import Recipe, find_actor
+from raybuffer.service.recipe import Recipe, bearer_of
 from raybuffer.service.replication.replica import Replica
 from raybuffer.service.shard.keeper import Keeper
 
@@ -27,16 +28,9 @@ class ReplicaActor(Replica, Reachable):
 
     async def _outlive_no_shard(self, name: str, shard: str) -> None:
         """Ray ends it only with its placement group, which may be the caller's."""
-        while await asyncio.to_thread(_bears, shard, name):
+        while True:
+            with contextlib.suppress(ray.exceptions.RayError):  # a silent head says nothing of it
+                if await asyncio.to_thread(bearer_of, name) != shard:
+                    os._exit(0)
             self.replace_dead_keeper()
             await asyncio.sleep(_CHORES_SECONDS)
-        os._exit(0)
-
-
-def _bears(actor: str, name: str) -> bool:
-    try:
-        return find_actor(name)._actor_id.hex() == actor
-    except ValueError:
-        return False
-    except ray.exceptions.RayError:  # the head is silent, which says nothing of the shard
-        return True

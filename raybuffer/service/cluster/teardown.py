@@ -14,6 +14,7 @@ from raybuffer.service.recipe import (
     NAMESPACE,
     Identity,
     Recipe,
+    bearer_of,
     find_actor,
     is_up,
     tokens_with_note,
@@ -33,7 +34,7 @@ def tear_down(
         ray.wait(closing, num_returns=len(closing), timeout=5)
     for shard in shards:
         ray.kill(shard, no_restart=True)
-    # A shard that was not closed has left its replica, and a caller's group will not end it.
+    # Ray ends a replica only with its placement group, which may be the caller's.
     for index, node in replicas_of(service, count):
         if (replica := _find(service.replica_name(index, node))) is not None:
             ray.kill(replica)
@@ -96,5 +97,4 @@ def _find(name: str) -> Any:
 
 
 def _bears(actor: Any, name: str) -> bool:
-    found = _find(name)
-    return found is not None and actor is not None and found._actor_id == actor._actor_id
+    return actor is not None and bearer_of(name) == actor._actor_id.hex()

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from raybuffer.service import protocol as p
 from raybuffer.service.replication.line import Ended, Gone, Line
-from raybuffer.service.replication.roster import Arbiter, Roster, enter
+from raybuffer.service.replication.roster import Arbiter, Roster, enter_or_step_down, step_down
 from raybuffer.service.replication.shipments import Shipments
 from raybuffer.service.shard.shard import Shard
 from raybuffer.service.wait import Signal, Wait
@@ -60,10 +60,6 @@ class Leader:
             if time.monotonic() - began >= p.RENEW_SECONDS:
                 self._shard.excuse_silence()
 
-    async def close(self) -> None:
-        if (node := self._shard.replica_node) is not None:
-            await self._arbiter.end_replica(node)
-
     def _must_last(self, request: p.Message) -> bool:
         """A reader's count of its samples is not worth a wait, unless a ratio depends on it."""
         if isinstance(request, p.Tally):
@@ -105,7 +101,7 @@ class Leader:
         while not (await asyncio.wait([asking], timeout=wait.check(lambda: why)))[0]:
             pass
         if not asking.result():
-            await self._resign()
+            await step_down(self._arbiter, self._index)
 
     async def _spare_node(self, pause: float) -> str:
         self._durable.trail.is_on = False
@@ -169,8 +165,8 @@ class Leader:
         await self._arbiter.end_replica(node)
 
     async def _enter(self, *nodes: str) -> None:
-        if not await enter(self._arbiter, roster := self._roster.followed_by(*nodes)):
-            await self._resign()
+        roster = self._roster.followed_by(*nodes)
+        await enter_or_step_down(self._arbiter, roster, self._index)
         self._use(roster)
 
     def _use(self, roster: Roster) -> None:
@@ -184,8 +180,3 @@ class Leader:
     def _vouch(self, when: float) -> None:
         self._vouched_at = max(self._vouched_at, when)
         self._has_progress.notify()
-
-    async def _resign(self) -> None:
-        logger.warning("Shard %d ends here: Ray has given its node up.", self._index)
-        self._arbiter.resign()
-        await asyncio.get_running_loop().create_future()

@@ -1,8 +1,12 @@
 """Which nodes have a shard's current copies, and all that replication needs from Ray."""
 
+import asyncio
+import logging
 from typing import NamedTuple, Protocol
 
 from raybuffer.service.carriers import Carrier
+
+logger = logging.getLogger("raybuffer")
 
 
 class Roster(NamedTuple):
@@ -53,6 +57,14 @@ class Arbiter(Protocol):
         """Ends this process."""
 
 
-async def enter(arbiter: Arbiter, roster: Roster) -> bool:
+async def enter_or_step_down(arbiter: Arbiter, roster: Roster, shard: int) -> None:
     """A node that Ray has given up for dead may run on, and must then change nothing."""
-    return await arbiter.is_alive(arbiter.node) and await arbiter.enter(roster)
+    if not (await arbiter.is_alive(arbiter.node) and await arbiter.enter(roster)):
+        await step_down(arbiter, shard)
+
+
+async def step_down(arbiter: Arbiter, shard: int) -> None:
+    """Never returns. If this is the rightful process after all, Ray starts another."""
+    logger.warning("Shard %d ends here: Ray has given its node up, or it has a successor.", shard)
+    arbiter.resign()
+    await asyncio.get_running_loop().create_future()

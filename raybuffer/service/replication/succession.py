@@ -12,7 +12,7 @@ from typing import Any
 from raybuffer.service import protocol as p
 from raybuffer.service.replication.line import Gone, Line
 from raybuffer.service.replication.replica import is_whole
-from raybuffer.service.replication.roster import Arbiter, Roster, enter
+from raybuffer.service.replication.roster import Arbiter, Roster, enter_or_step_down
 from raybuffer.service.shard import kept_files
 from raybuffer.service.shard.kept_files import SEAL, TRAILS, Files, new_file
 
@@ -47,9 +47,7 @@ class Succession:
 
     async def _enter(self, *nodes: str) -> None:
         self._roster = self._roster.followed_by(*nodes)
-        if not await enter(self._arbiter, self._roster):
-            self._arbiter.resign()  # if it is the rightful process after all, Ray starts another
-            await asyncio.get_running_loop().create_future()
+        await enter_or_step_down(self._arbiter, self._roster, self._shard)
 
     async def _relieve_replica(self) -> None:
         """The new epoch stops any shipment, so it is not ended in the middle of one."""
