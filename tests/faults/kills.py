@@ -14,11 +14,11 @@ from raybuffer.service.recipe import find_actor
 from tests.faults.rows import PATIENCE, get
 
 
-def eventually(condition):
+def eventually(condition, waited_for=None):
     """The condition's first true value."""
     deadline = time.monotonic() + PATIENCE
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"{condition} was false for {PATIENCE} s"
+        assert time.monotonic() < deadline, f"Waited {PATIENCE} s for {waited_for or condition}."
         time.sleep(0.05)
     return value
 

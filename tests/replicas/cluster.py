@@ -15,8 +15,8 @@ from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 from tests.cluster.hosts import finish, new_network
 from tests.cluster.nodes import live_groups
-from tests.faults.kills import is_gone
-from tests.replicas.traffic import SLOT, until
+from tests.faults.kills import eventually, is_gone
+from tests.replicas.traffic import SLOT
 
 # Ray gives up a silent node after about 7 s: later than a cut-off shard's 3 s of trust end.
 QUICK_VERDICT = {
@@ -75,7 +75,9 @@ class Cluster:
         options = f"--address={self.head.ip}:6379", f"--resources={json.dumps({SLOT: 100})}"
         for starting in [self._start_ray(host, *options) for host in hosts]:
             _check(starting)
-        until(lambda: {host.ip for host in hosts} <= self.job(_nodes).keys(), "the new workers")
+        eventually(
+            lambda: {host.ip for host in hosts} <= self.job(_nodes).keys(), "the new workers"
+        )
         self.workers += hosts
         return hosts
 
@@ -100,7 +102,7 @@ class Cluster:
 
     def verdict_on(self, host):
         """Waits until Ray calls the host dead, and gives the time at which it did."""
-        return until(lambda: self.job(_nodes)[host.ip].died, f"{host.name}'s death") / 1000
+        return eventually(lambda: self.job(_nodes)[host.ip].died, f"{host.name}'s death") / 1000
 
     def drain(self, host, reason, seconds=None):
         """Asks as an autoscaler does, and gives whether Ray agreed."""
@@ -111,7 +113,7 @@ class Cluster:
         """Ends a worker's Ray gracefully, and then the host."""
         for raylet in [each for each in host.running() if _command(each).endswith("/raylet")]:
             raylet.terminate()
-            until(lambda: is_gone(raylet), f"{host.name}'s raylet to end")  # noqa: B023
+            eventually(lambda: is_gone(raylet), f"{host.name}'s raylet to end")  # noqa: B023
         self.power_off(host)
         self.verdict_on(host)
 

@@ -3,9 +3,10 @@
 import contextlib
 import os
 
-from tests.cluster.nodes import eventually
+from tests.cluster import nodes
+from tests.faults.kills import eventually
 from tests.replicas.cluster import There
-from tests.replicas.traffic import Queued, Trajectories, until
+from tests.replicas.traffic import Queued, Trajectories
 
 
 def test_killing_a_shard_or_its_replica_loses_nothing(cluster, start):
@@ -17,13 +18,13 @@ def test_killing_a_shard_or_its_replica_loses_nothing(cluster, start):
         return host, pid
 
     _, pid = kill_the_shard()
-    until(lambda: traffic.stats().shards[0].pid not in (None, pid), "a new shard")
+    eventually(lambda: traffic.stats().shards[0].pid not in (None, pid), "a new shard")
     assert set(cluster.holders(traffic)) == set(cluster.workers)
     assert traffic.faults() == {}
 
     host, pid = cluster.holders(traffic)[1], traffic.replica_pid()
     host.kill(pid)
-    until(lambda: traffic.replica_pid() not in (None, pid), "a new replica")
+    eventually(lambda: traffic.replica_pid() not in (None, pid), "a new replica")
     assert set(cluster.holders(traffic)) == set(cluster.workers)
     assert traffic.faults() == {}
 
@@ -53,7 +54,7 @@ def test_nothing_is_left_after_a_shutdown(cluster):
     traffic = cluster.start(Queued)
     check_that_all_is_there(cluster)
     traffic.close()
-    assert eventually(lambda: not cluster.remains()), cluster.remains()
+    assert nodes.eventually(lambda: not cluster.remains()), cluster.remains()
 
 
 def test_nothing_is_left_after_the_drivers_death(cluster):
@@ -61,7 +62,7 @@ def test_nothing_is_left_after_the_drivers_death(cluster):
         There(driver, Queued)
         check_that_all_is_there(cluster)
         cluster.head.kill(driver(os.getpid))
-        assert eventually(lambda: not cluster.remains()), cluster.remains()
+        assert nodes.eventually(lambda: not cluster.remains()), cluster.remains()
 
 
 def check_that_all_is_there(cluster):

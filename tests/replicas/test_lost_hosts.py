@@ -5,13 +5,13 @@ import time
 import pytest
 
 import raybuffer as rb
+from tests.faults.kills import eventually
 from tests.replicas.traffic import (
     Checkpointed,
     OpenRefs,
     Queued,
     Revisions,
     Trajectories,
-    until,
 )
 
 SLOW_LINK = 8  # megabits a second, at which a copy of these buffers takes half a minute
@@ -80,7 +80,7 @@ def test_without_its_replica_a_shard_goes_on_and_warns_until_it_has_another(clus
     stats = traffic.wait_for_copies(1)
     assert stats.shards[0].replica_node_id is None
     assert sum("one copy" in notice for notice in stats.notices) == 1
-    until(lambda: any("one copy" in line for line in traffic.logged()), "the warning")
+    eventually(lambda: any("one copy" in line for line in traffic.logged()), "the warning")
     assert traffic.faults() == {}
     assert sum("one copy" in line for line in traffic.logged()) == 1
 
@@ -125,6 +125,6 @@ def test_with_both_copies_lost_a_shard_goes_back_to_its_checkpoint(cluster, star
 def begin_to_catch_up(cluster, served):
     """Gives a new host, once it has a part of the only copy."""
     (host,) = cluster.boot(megabits=SLOW_LINK)
-    until(lambda: host.bytes_received() > 3_000_000, "a new replica's first rows")
+    eventually(lambda: host.bytes_received() > 3_000_000, "a new replica's first rows")
     assert served.stats().shards[0].replicas == 1
     return host

@@ -19,22 +19,12 @@ import raybuffer as rb
 from raybuffer.service.recipe import find_actor
 from scripts.bench import checked_rows as checked
 from scripts.bench.checked_rows import EPISODE, WINDOW, make_rows
-from tests.faults.kills import inside, shard_of
+from tests.faults.kills import eventually, inside, shard_of
 from tests.faults.rows import PATIENCE, get, held, numbers, rows, schema
 
 SLOT = "slot"  # a resource that the head lacks
 _TURNS_A_SECOND = 40  # of all clients together, so that several buffers fit on two cores
 _SKIPPED = object()  # from a turn that had nothing to do
-
-
-def until(condition, waited_for):
-    """The condition's first true value."""
-    deadline = time.monotonic() + PATIENCE
-    while not (value := condition()):
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"Waited {PATIENCE} s for {waited_for}.")
-        time.sleep(0.1)
-    return value
 
 
 class Served:
@@ -56,7 +46,7 @@ class Served:
             stats = self.stats()
             return all(each.pid and each.replicas == count for each in stats.shards) and stats
 
-        return until(stats_if_so, f"{count} copies of every shard")
+        return eventually(stats_if_so, f"{count} copies of every shard")
 
     def replica_pid(self):
         """The first shard's, or None if it has no replica."""
@@ -138,7 +128,7 @@ class Traffic(Served):
         def ends():
             return [each.first_end_after(moment) for each in clients]
 
-        until(lambda: all(ends()), "the clients")
+        eventually(lambda: all(ends()), "the clients")
         return ends()
 
 
