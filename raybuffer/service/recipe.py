@@ -81,12 +81,17 @@ def find_actor(name: str) -> Any:
     return ray.get_actor(name, namespace=NAMESPACE)
 
 
-def bearer_of(name: str) -> str | None:
-    """The id of the actor that has this name now."""
+def actor_or_none(name: str) -> Any:
     try:
-        return find_actor(name)._actor_id.hex()
+        return find_actor(name)
     except ValueError:
         return None
+
+
+def bearer_of(name: str) -> str | None:
+    """The id of the actor that has this name now."""
+    actor = actor_or_none(name)
+    return None if actor is None else actor._actor_id.hex()
 
 
 def is_up(actor: Any) -> bool:

@@ -17,7 +17,7 @@ from raybuffer.service.carriers import Carrier
 from raybuffer.service.cluster import nodes
 from raybuffer.service.cluster.ray_link import RayLink
 from raybuffer.service.cluster.replica_actor import ReplicaActor
-from raybuffer.service.recipe import NAMESPACE, Recipe, find_actor
+from raybuffer.service.recipe import NAMESPACE, Recipe, actor_or_none
 from raybuffer.service.replication.roster import Roster
 
 Value = TypeVar("Value")
@@ -91,8 +91,7 @@ class RayArbiter:
             options.remote(self._recipe, self._index, node, self._actor)
 
     async def _find(self, node: str) -> Any:
-        with contextlib.suppress(ValueError):
-            return await _patiently(find_actor, self._recipe.replica_name(self._index, node))
+        return await _patiently(actor_or_none, self._recipe.replica_name(self._index, node))
 
 
 async def _patiently(call: Callable[..., Value], *arguments: Any) -> Value:

@@ -230,12 +230,12 @@ class RayCalls:
         self.is_open = False
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _forks.update(is_from_ray=ray.is_initialized()))
-
-
 def _finished(refs: list[Any], seconds: float, is_fetched: bool) -> list[Any]:
     with contextlib.nullcontext() if seconds else _USING_RAY:  # only a caller's thread waits
         if not ray.is_initialized():
             return refs
         return ray.wait(refs, num_returns=len(refs), timeout=seconds, fetch_local=is_fetched)[0]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _forks.update(is_from_ray=ray.is_initialized()))

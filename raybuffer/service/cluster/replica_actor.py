@@ -29,7 +29,7 @@ class ReplicaActor(Replica, Reachable):
     async def _outlive_no_shard(self, name: str, shard: str) -> None:
         """Ray ends it only with its placement group, which may be the caller's."""
         while True:
-            with contextlib.suppress(ray.exceptions.RayError):  # a silent head says nothing of it
+            with contextlib.suppress(ray.exceptions.RayError):  # only the head is silent
                 if await asyncio.to_thread(bearer_of, name) != shard:
                     os._exit(0)
             self.replace_dead_keeper()

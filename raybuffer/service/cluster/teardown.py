@@ -1,6 +1,5 @@
 """Ending a service, from any process on the cluster, whether or not its shards answer."""
 
-import contextlib
 import json
 import time
 from collections.abc import Iterable
@@ -14,6 +13,7 @@ from raybuffer.service.recipe import (
     NAMESPACE,
     Identity,
     Recipe,
+    actor_or_none,
     bearer_of,
     find_actor,
     is_up,
@@ -36,7 +36,7 @@ def tear_down(
         ray.kill(shard, no_restart=True)
     # Ray ends a replica only with its placement group, which may be the caller's.
     for index, node in replicas_of(service, count):
-        if (replica := _find(service.replica_name(index, node))) is not None:
+        if (replica := actor_or_none(service.replica_name(index, node))) is not None:
             ray.kill(replica)
     STARTED.pop(service.token, None)
     for group in own_groups:
@@ -82,18 +82,13 @@ def tear_down_named(name: str) -> None:
         return
     service = Identity(tokens[0], name)
     count, groups = json.loads(service.noted(0, _parts_key(first)) or "")
-    shards = [first, *(_find(service.shard_name(index)) for index in range(1, count))]
+    shards = [first, *(actor_or_none(service.shard_name(index)) for index in range(1, count))]
     own_groups = [PlacementGroup(ray.PlacementGroupID(bytes.fromhex(each))) for each in groups]
     tear_down(service, shards, own_groups)
 
 
 def _parts_key(first_shard: Any) -> str:
     return f"parts of {first_shard._actor_id.hex()}"
-
-
-def _find(name: str) -> Any:
-    with contextlib.suppress(ValueError):
-        return find_actor(name)
 
 
 def _bears(actor: Any, name: str) -> bool:
